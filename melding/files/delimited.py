@@ -19,7 +19,8 @@ from .paths import describe
 
 _SAMPLE_LINES = 50
 _BLOCK_CELLS = 100_000
-_COMMENT = re.compile(r'"?#(?!N/A|[A-Z/0]+[!?]|[,;\t])')  # not a spreadsheet's #DIV/0!
+# Not a spreadsheet's #DIV/0! or ####, nor a first column named #.
+_COMMENT = re.compile(r'"?#(?!N/A|[A-Z/0]+[!?]|#*[,;\t]+[^,;\s])')
 _QUOTED_OR_BRACKETED = re.compile(r'"[^"]*"|\[[^]]*\]')
 # 1,234 could have either meaning, so it is no evidence.
 _DECIMAL_COMMA = re.compile(r"[-+]?(?![1-9]\d{0,2},\d{3}$)\d+,\d+(?:[eE][-+]?\d+)?$")
@@ -45,10 +46,12 @@ class TextFile:
 def survey(path: Path) -> TextFile:
     """Find the header and the dialect, and count the rows."""
     sample: list[Line] = []
-    comments, n_lines, last = [], 0, ""
+    comments, n_lines, last, last_comment = [], 0, "", None
     for number, line in numbered_lines(path):
         if _COMMENT.match(line):
             comments.append((n_lines, line[:200]))
+            if not sample:
+                last_comment = (number, line.lstrip("# "))
             continue
         n_lines, last = n_lines + 1, line
         if len(sample) < _SAMPLE_LINES:
@@ -59,6 +62,10 @@ def survey(path: Path) -> TextFile:
         )
     delimiter = _find_delimiter([line for _, line in sample[1:][-5:]])
     rows = [_split(path, line, delimiter) for line in sample]
+    if last_comment and all(map(_is_number, rows[0])):  # numpy.savetxt comments its header out
+        sample.insert(0, last_comment)
+        rows.insert(0, _split(path, last_comment, delimiter))
+        n_lines += 1
     header, names = _find_header(path, rows)
     return TextFile(
         path,
@@ -139,17 +146,24 @@ def _is_number(cell: str) -> bool:
     return number is not None and not np.isnan(number)
 
 
+def _are_numbered(rows: list[list[str]], column: int = 0) -> bool:
+    """Strict, because a lone column with decimal commas also has a cell more than its header."""
+    numbers = [int(row[column]) for row in rows if re.fullmatch(r"[0-9]{1,15}", row[column])]
+    steps = set(np.diff(numbers))
+    return len(numbers) == len(rows) and len(steps) == 1 and bool(min(steps) > 0)
+
+
 def _find_header(path: Path, rows: list[list[str]]) -> tuple[int, list[str]]:
     """The header is the first row that names every column in use. Titles may lie above it."""
     width = mode(len(row) for row in rows[1:][-5:])
     body = [row for row in rows[1:][-5:] if len(row) == width]
     # The first column may hold row names, which have no heading.
     used = [j for j in range(min(1, width - 1), width) if any(row[j].strip() for row in body)]
-    row_names = [int(row[0]) for row in body if row[0].isdecimal() and len(row[0]) < 15]
-    is_numbered = len(row_names) == len(body) > 1 and bool(np.all(np.diff(row_names) > 0))
+    if len(used) > 2 and (numbered := [j for j in used if _are_numbered(body, j)]):
+        used.remove(numbered[-1])  # so may a later one
     for index, row in enumerate(rows[:-1]):
         names = [clean(cell) for cell in row]
-        if is_numbered and len(names) == width - 1:  # R's write.table
+        if len(names) == width - 1 and _are_numbered(rows[index + 1 :]):  # R's write.table
             names.insert(0, "")
         while len(names) > width and not names[-1]:
             names.pop()

@@ -118,7 +118,13 @@ def _draw_files_in(folder: Path) -> dict[Path, Kind]:
             f"{folder}: this folder holds no netCDF, Zarr, CSV, CODA or .xlsx file. "
             "Name the files of draws themselves."
         )
-    return chosen or files
+    chosen = chosen or files
+    if len({"prior" in path.name.lower() for path in chosen}) > 1:
+        raise SpecificationError(
+            f"{folder}: this folder seems to hold both prior and posterior draws, which would be "
+            "read as chains of one fit. Name the files to read."
+        )
+    return chosen
 
 
 def _without_digits(path: Path) -> str:

@@ -110,6 +110,7 @@ def _leading_rows(file: TextFile, settings: dict[str, str]) -> int:
         )
     if file.last_row_is_open or file.n_rows <= skip:
         raise SpecificationError(
-            f"{file.path}: the file is cut short, before its draws end. Run the chain again."
+            f"{file.path}: the file stops before its last draw or line end, so it seems cut short. "
+            "Copy it again as Stan wrote it, or run the chain again."
         )
     return skip

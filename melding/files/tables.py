@@ -149,6 +149,11 @@ def _rows_of_draws(table: Table, columns: dict[str, int]) -> np.ndarray:
         flags = _numbers(table, columns[name])
         if flags.size and np.isin(flags, (0, 1)).all():
             keep &= table.values[:, columns.pop(name)] == 0
+    if "stepsize__" in columns:
+        # Stan tries a new step size at each warm-up iteration, then keeps one for the chain.
+        step_sizes = table.values[:, columns["stepsize__"]]
+        _, which, counts = np.unique(step_sizes, return_inverse=True, return_counts=True)
+        keep &= 10 * counts[which] > counts.max()
     if {"lp__", "log_p__", "log_g__"} <= columns.keys():
         # ADVI writes its approximation's mean as a row with zeros here.
         is_mean = ~table.values[:, [columns["log_p__"], columns["log_g__"]]].any(axis=1)

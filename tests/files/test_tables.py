@@ -40,10 +40,13 @@ SAME = {
     "titles": "My fit,,,\nExported,2024,,\n,,,\n" + CLEAN,
     "empty rows": CLEAN.replace("\n", "\n,,,\n\n"),
     "empty margin": CLEAN.replace("\n", ",\n"),
+    "numpy.savetxt": "# " + CLEAN.replace(",", " "),
+    "comments": "# a note\n#,,,\n" + CLEAN + "# the end\n",
     "capitals": CLEAN.replace("chain,draw", "CHAIN, Iteration "),
     "typographic minus": CLEAN.replace("-", "\N{MINUS SIGN}"),
     "row numbers": FRAME.to_csv(),
     "row numbers saved twice": FRAME.rename_axis("Unnamed: 0").reset_index().to_csv(),
+    "row numbers last": FRAME.assign(**{"": range(4)}).to_csv(index=False),
     "write.table": FRAME.to_csv(sep=" ", index_label=False),
     "rows in any order": FRAME.iloc[[3, 0, 2, 1]].to_csv(index=False),
     "named chains": FRAME.assign(chain=list("aabb")).to_csv(),
@@ -64,7 +67,8 @@ REFUSED = {
     "no rows of draws": "chain,draw,mu\n",
     "point estimate": "mu,tau\n1.5,2.5\n",
     "no row names all 4": CLEAN.split("\n", 1)[1],
-    "no row names all 2": "mu\n1,5\n0,25\n3,5\n",
+    "no row names all 2": "mu\n1,5\n2,25\n7,5\n",
+    "line 3: '####'": CLEAN.replace("1,2,-", "####,2,-"),
     "line 5: 3 cells": CLEAN[:-3],
     "line 3: 5 cells": CLEAN.replace("-1.25", "-1,25"),
     "line 3: '#DIV/0!' in column 'mu'": CLEAN.replace("-1.25", "#DIV/0!"),
@@ -145,6 +149,22 @@ def test_advi_without_its_comments_is_recognised(tmp_path):
     fit = read(tmp_path, "lp__,log_p__,log_g__,x\n0,0,0,9\n0,-1,-1,1\n0,-2,-1,2\n")
     assert fit.posterior.attrs["method"] == "variational"
     assert fit.posterior["x"].values.tolist() == [[1, 2]]
+
+
+def test_stan_warmup_without_its_comments_is_dropped(rng):
+    steps = np.concatenate([rng.random(30), [0.25] * 20, rng.random(30), [0.5] * 20])
+    frame = pd.DataFrame({"chain": np.arange(100) // 50, "stepsize__": steps, "x": range(100)})
+    kept = table_to_draws(frame).posterior["x"].values.tolist()
+    assert kept == [list(range(30, 50)), list(range(80, 100))]
+    jittered = frame.assign(stepsize__=rng.random(100))
+    assert table_to_draws(jittered).posterior["x"].shape == (2, 50)
+
+
+def test_prior_and_posterior_in_one_folder_are_not_chains(tmp_path):
+    read(tmp_path, CLEAN, "posterior.csv")
+    read(tmp_path, CLEAN.replace(".5", ".75"), "prior.csv")
+    with pytest.raises(SpecificationError, match="both prior and posterior"):
+        read_draws(tmp_path)
 
 
 def test_frames_give_the_same_tree_and_are_left_alone(tmp_path):
