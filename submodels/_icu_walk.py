@@ -1,10 +1,10 @@
-r"""The ICU model's random walk of log admission rates, and coordinates in which NUTS finds it easy.
+"""The ICU model's random walk of log admission rates, and coordinates in which NUTS finds it easy.
 
-The data see the walk only through each week's *intake*: the admissions of that week who are still
-in the ICU at its census. So the walk is split into 11 weekly means, which the data constrain, and
-67 bridges between them, which they hardly do. The bridges are non-centred. The log intakes stand in
-for the means, and are whitened by a Laplace approximation that follows the step size and the exit
-rate. This is a change of variables with an exact Jacobian: the approximations affect speed only.
+The data see the walk only through each week's *intake*: those admitted that week who are still in
+the ICU at its census. So the coordinates are 11 intakes, which the data constrain, and 67 *bridges*
+that shape the walk within weeks, which they hardly do. The bridges are non-centred. The intakes are
+whitened by a Laplace approximation that follows the step size and the exit rate. This is a change
+of variables with an exact Jacobian: the approximations, and their constants, affect speed only.
 """
 
 from typing import Any, NamedTuple
@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from pymc.distributions.shape_utils import rv_size_is_none
 from pymc.logprob.transforms import Transform
 from pytensor.tensor import TensorVariable
 from scipy import linalg, optimize
@@ -26,8 +27,11 @@ STEP_SD_RANGE = (0.1, 2.7)
 _LAG = CENSUS_DAYS - DAYS[:, None]
 _IN_WEEK = ((_LAG >= 1) & (_LAG <= 7)).astype(float)
 _LOG_MAX = np.log(MAX_FIRST_RATE)
-WARP = 1.0
-G0 = 0.35
+# Each day's week. The last day follows the last census, and moves with the week before it.
+_WEEK_OF_DAY = (np.minimum((DAYS - 1) // 7, N_WEEKS - 1) == np.arange(N_WEEKS)[:, None]) * 1.0
+_TYPICAL_STEP_SD = 0.5
+# The first log rate is bent under its bound within about 1 / _BEND of it, and left alone elsewhere.
+_BEND = 15.0
 
 
 def _split_walk() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -42,7 +46,7 @@ def _split_walk() -> tuple[np.ndarray, np.ndarray, np.ndarray]:
 
 
 _SMOOTH, _BRIDGES, _MEANS_PRECISION = _split_walk()
-_UNSPLIT = linalg.inv(np.vstack([_SMOOTH, _BRIDGES]))
+_UNSPLIT = linalg.inv(np.vstack([_WEEK_OF_DAY, _BRIDGES]))
 _LOG_DET_SPLIT = -np.linalg.slogdet(_UNSPLIT)[1]
 
 
@@ -58,7 +62,7 @@ class _Laplace(NamedTuple):
 
     walk: np.ndarray
     means: np.ndarray
-    day_shares: np.ndarray  # of the week's intake
+    day_weights: np.ndarray  # weight the rates so that they sum, by week, to exp(means)
     signal: np.ndarray  # each intake, in units of its noise
     basis: np.ndarray
     data_precision: np.ndarray
@@ -69,7 +73,7 @@ class _Laplace(NamedTuple):
 
 
 def _approximate(in_icu: np.ndarray, exit_rate: float) -> _Laplace:
-    prior = _MEANS_PRECISION / G0**2
+    prior = _MEANS_PRECISION / _TYPICAL_STEP_SD**2
     staying = (_LAG > 0) * np.exp(-exit_rate * _LAG)
 
     def expand(means: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -92,12 +96,12 @@ def _approximate(in_icu: np.ndarray, exit_rate: float) -> _Laplace:
     return _Laplace(
         walk=means @ _SMOOTH,
         means=means,
-        day_shares=np.sum(present * _IN_WEEK / intake, axis=1),
-        signal=intake / np.sqrt(expected) / WARP,
+        day_weights=np.sum(staying * _IN_WEEK * np.exp(means) / intake, axis=1),
+        signal=intake / np.sqrt(expected),
         basis=basis.T,
         data_precision=np.diag(basis.T @ information @ basis),
         prior_precision=np.maximum(prior_precision, 0),
-        data_pull=-prior_pull / G0**2,
+        data_pull=-prior_pull / _TYPICAL_STEP_SD**2,
         prior_pull=prior_pull,
         exit_pull=basis.T @ slopes @ (np.sum(present * _LAG, axis=0) / expected),
     )
@@ -125,51 +129,55 @@ class WhitenedWalk(Transform):
         self.offset = self.fit.means - np.log(self.fit.signal)
 
     def _conditional(self, inputs: tuple) -> tuple:
-        """The step sd, and the approximate mean and sd along each basis vector."""
+        """The step sd, the softplus's sharpness, and the mean and sd along each basis vector."""
         fit = self.fit
         step_sd, exit_rate = (parameter[:, None] for parameter in inputs[1:3])
         precision = fit.data_precision + fit.prior_precision / step_sd**2
         pull = fit.data_pull + fit.prior_pull / step_sd**2
         pull += fit.exit_pull * (exit_rate - self.exit_rate[:, None])
-        return step_sd, pull / precision, 1 / pt.sqrt(precision)
+        # Large steps let a faint week's log intake fall far; a sharper softplus absorbs that tail.
+        sharpness = 1 + step_sd**2 / (1 + step_sd)
+        return step_sd, sharpness, pull / precision, 1 / pt.sqrt(precision)
 
-    def _log_gain(self, bridges: TensorVariable) -> TensorVariable:
-        """How much the bridges raise each week's log intake."""
-        return pt.log((pt.exp(bridges) * self.fit.day_shares) @ _IN_WEEK)
+    def _levels(self, walk: TensorVariable) -> TensorVariable:
+        """Each week's log intake at the typical exit rate, plus a constant."""
+        return pt.log((pt.exp(walk) * self.fit.day_weights) @ _IN_WEEK)
 
     def _unbounded_walk(self, value: TensorVariable, inputs: tuple) -> tuple:
-        step_sd, mean, sd = self._conditional(inputs)
-        bridges = step_sd * (value[:, N_WEEKS:] @ _BRIDGES)
+        step_sd, sharpness, mean, sd = self._conditional(inputs)
         weights = mean + sd * value[:, :N_WEEKS]
-        linear = self.centre + pt.sum(weights[:, :, None] * self.basis, axis=1)
+        linear = sharpness * (self.centre + pt.sum(weights[:, :, None] * self.basis, axis=1))
         signal = pt.softplus(linear)
-        means = self.offset + pt.log(signal) - self._log_gain(bridges)
-        log_jacobian = pt.log(sd / signal) + linear - signal + N_BRIDGES / N_WEEKS * pt.log(step_sd)
-        return means @ _SMOOTH + bridges, log_jacobian.sum(axis=-1)
+        log_signal = pt.log(signal / sharpness)
+        levels = self.offset + log_signal
+        rough = levels @ _SMOOTH + step_sd * (value[:, N_WEEKS:] @ _BRIDGES)
+        # Shifting whole weeks onto their levels is a shear, so it adds nothing to the Jacobian.
+        walk = rough + (levels - self._levels(rough)) @ _WEEK_OF_DAY
+        log_slopes = pt.log(sd) + linear - signal - log_signal
+        return walk, pt.sum(log_slopes + N_BRIDGES / N_WEEKS * pt.log(step_sd), axis=-1)
 
     def backward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
         walk, _ = self._unbounded_walk(value, inputs)
-        return walk - pt.softplus(walk[:, :1] - _LOG_MAX) * (DAYS == 1)
+        return walk - pt.softplus(_BEND * (walk[:, :1] - _LOG_MAX)) * ((DAYS == 1) / _BEND)
 
     def log_jac_det(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
         walk, log_jacobian = self._unbounded_walk(value, inputs)
         constant = _LOG_DET_SPLIT + np.linalg.slogdet(self.basis)[1]
-        return log_jacobian + constant - pt.softplus(walk[:, 0] - _LOG_MAX)
+        return log_jacobian + constant - pt.softplus(_BEND * (walk[:, 0] - _LOG_MAX))
 
     def forward(self, value: TensorVariable, *inputs: Any) -> TensorVariable:
-        step_sd, mean, sd = self._conditional(inputs)
-        walk = value - pt.log1mexp(value[:, :1] - _LOG_MAX) * (DAYS == 1)
-        means, bridges = walk @ _UNSPLIT[:, :N_WEEKS], walk @ _UNSPLIT[:, N_WEEKS:]
-        signal = pt.exp(means - self.offset + self._log_gain(bridges @ _BRIDGES))
-        linear = _inverse_softplus(signal) - self.centre
-        weights = pt.sum(linear[:, :, None] * np.linalg.inv(self.basis), axis=1)
+        step_sd, sharpness, mean, sd = self._conditional(inputs)
+        walk = value - pt.log1mexp(_BEND * (value[:, :1] - _LOG_MAX)) * ((DAYS == 1) / _BEND)
+        levels = self._levels(walk)
+        bridges = (walk - levels @ _SMOOTH) @ _UNSPLIT[:, N_WEEKS:]
+        linear = _inverse_softplus(sharpness * pt.exp(levels - self.offset)) / sharpness
+        weights = pt.sum((linear - self.centre)[:, :, None] * np.linalg.inv(self.basis), axis=1)
         return pt.concatenate([(weights - mean) / sd, bridges / step_sd], axis=1)
 
 
 def _draw_walk(step_sd: TensorVariable, exit_rate: TensorVariable, size: Any) -> TensorVariable:
-    step_sd = (
-        step_sd if pm.distributions.shape_utils.rv_size_is_none(size) else pt.full(size, step_sd)
-    )
+    if not rv_size_is_none(size):
+        step_sd = pt.broadcast_to(step_sd, size)
     first = pm.Uniform.dist(0, MAX_FIRST_RATE, size=(*step_sd.shape, 1))
     steps = pm.Normal.dist(0, step_sd[..., None], size=(*step_sd.shape, DAYS.size - 1))
     return pt.concatenate([pt.log(first), steps], axis=-1).cumsum(axis=-1)
@@ -178,7 +186,7 @@ def _draw_walk(step_sd: TensorVariable, exit_rate: TensorVariable, size: Any) ->
 def _log_density(
     walk: TensorVariable, step_sd: TensorVariable, exit_rate: TensorVariable
 ) -> TensorVariable:
-    first = pt.switch(walk[..., 0] <= _LOG_MAX, walk[..., 0] - _LOG_MAX, -np.inf)
+    first = pt.switch(walk[..., 0] <= _LOG_MAX + 1e-12, walk[..., 0] - _LOG_MAX, -np.inf)
     squares = pt.sum((walk[..., 1:] - walk[..., :-1]) ** 2, axis=-1)
     log_scale = pt.log(step_sd) + np.log(2 * np.pi) / 2
     return first - squares / (2 * step_sd**2) - (DAYS.size - 1) * log_scale
