@@ -1,3 +1,4 @@
+from . import densities as densities
 from . import fitters as fitters
 from . import pooling as pooling
 from .errors import SpecificationError as SpecificationError

@@ -1,0 +1,59 @@
+"""Small operations on weighted points, shaped (point, dimension)."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+type Array = NDArray[Any]
+type LogDensity = Callable[[Array], Array]
+
+
+def normalised(log_weights: Array) -> Array:
+    weights = np.exp(log_weights - log_weights.max())
+    return weights / weights.sum()
+
+
+def effective_count(weights: Array) -> float:
+    """Kish's effective sample size."""
+    total = weights.sum()
+    return float(total**2 / (weights @ weights)) if total > 0 else 0.0
+
+
+def moments(points: Array, weights: Array | None = None) -> tuple[Array, Array]:
+    """The mean and a covariance that is always positive definite."""
+    weights = np.ones(len(points)) if weights is None else weights
+    weights = weights / weights.sum()
+    mean = weights @ points
+    centred = points - mean
+    covariance = (centred.T * weights) @ centred
+    floor = 1e-11 * np.diag(covariance) + 1e-26 * mean**2 + 1e-200
+    return mean, covariance + np.diag(floor)
+
+
+def resample(weights: Array, size: int, rng: np.random.Generator) -> Array:
+    """Systematic resampling: indices in increasing order, with the least added noise."""
+    cumulative = np.cumsum(weights)
+    positions = (np.arange(size) + rng.random()) / size * cumulative[-1]
+    return np.minimum(np.searchsorted(cumulative, positions), len(weights) - 1)
+
+
+def slopes(inputs: Array, outputs: Array, weights: Array | None = None) -> Array:
+    """Least-squares slopes, shaped (input, output), of a regression with an intercept."""
+    weights = np.ones(len(inputs)) if weights is None else weights
+    mean, covariance = moments(inputs, weights)
+    cross = ((inputs - mean).T * (weights / weights.sum())) @ (outputs - outputs[0])
+    sd = np.sqrt(np.diag(covariance))[:, None]
+    return np.linalg.pinv(covariance / sd / sd.T, rcond=1e-9, hermitian=True) @ (cross / sd) / sd
+
+
+def central_differences(function: LogDensity, points: Array, steps: Array) -> Array:
+    """The gradient along each dimension with a non-zero step, in one call of ``function``."""
+    moved = np.flatnonzero(steps)
+    offsets = np.diag(steps)[moved]
+    stencil = points + np.concatenate([offsets, -offsets])[:, None, :]
+    values = function(stencil.reshape(-1, points.shape[1])).reshape(2, len(moved), len(points))
+    gradient = np.zeros(points.shape)
+    gradient[:, moved] = (values[0] - values[1]).T / (2 * steps[moved])
+    return np.where(np.isfinite(gradient), gradient, 0.0)

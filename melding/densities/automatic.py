@@ -1,0 +1,142 @@
+"""The default: the simplest estimator that held-out draws cannot fault where it matters."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+from scipy.special import logsumexp
+
+from melding.arrays import Array
+from melding.densities.kde import KDE
+from melding.densities.normals import NormalMixture
+from melding.densities.parametric import Mixture, Normal, SkewNormal
+from melding.densities.sample import Density, Estimator, Sample
+from melding.densities.weighted import Weighted, WindowedDensity
+
+CLEAR_GAIN = 1.5  # standard errors by which a richer estimator must win
+LEAST_GAIN = 1e-4  # in mean log density
+TRIAL_POINTS = 16_000
+PLENTY = 1000  # effective draws
+
+
+@dataclass(frozen=True)
+class Automatic:
+    """Chooses among normal, skewed, mixture and kernel estimates, plain or under a window."""
+
+    def fit(self, sample: Sample, rng: np.random.Generator) -> Density:
+        return self.choose(sample, rng)[0].fit(sample, rng)
+
+    def choose(
+        self, sample: Sample, rng: np.random.Generator, windowed: bool = False
+    ) -> tuple[Estimator, Estimator]:
+        """The choice, and a rival whose disagreement shows the error of having chosen."""
+        tilted = sample.in_window[0]
+        share = tilted.effective / sample.effective
+        if not windowed and (
+            share > 0.9 or tilted.effective < 20 * parameter_count(sample.dimensions)
+        ):
+            overall = _climb(_folds(sample, rng), rng)
+            return overall.estimator, overall.rival
+        folds = _folds(tilted, rng)
+        local = _climb(folds, rng)
+        if not windowed:
+            # With plenty of draws under the window, only a simple plain fit could do better.
+            overall = _climb(_folds(sample, rng), rng, simple=tilted.effective > PLENTY)
+            if not _is_clear(_local_gains(overall, local, folds, sample.window, rng), folds):
+                return overall.estimator, overall.rival
+        return Weighted(local.estimator), Weighted(local.rival)
+
+
+def parameter_count(dimensions: int) -> int:
+    """Of one weighted normal component."""
+    return (dimensions + 1) * (dimensions + 2) // 2
+
+
+def continued(estimator: Estimator, density: Density) -> Estimator:
+    """The estimator, set to start from the given fit if it is one that iterates."""
+    if isinstance(estimator, Weighted) and isinstance(density, WindowedDensity):
+        return Weighted(continued(estimator.inner, density.tilted))
+    if isinstance(estimator, Mixture) and isinstance(density, NormalMixture):
+        return replace(estimator, start=density)
+    return estimator
+
+
+@dataclass
+class _Trial:
+    estimator: Estimator
+    fits: list[Any]  # each was fitted without the fold in the same place
+    scores: list[Array]
+    rival: Estimator
+
+
+def _folds(sample: Sample, rng: np.random.Generator) -> list[Sample]:
+    sample = sample.thinned(TRIAL_POINTS, rng)
+    odd = sample.blocks % 2 == 1
+    return [sample.where(odd), sample.where(~odd)] if odd.any() and not odd.all() else [sample] * 2
+
+
+def _climb(folds: list[Sample], rng: np.random.Generator, simple: bool = False) -> _Trial:
+    """Try richer estimators for as long as they predict the other fold better."""
+
+    def trial(estimator: Estimator) -> _Trial:
+        fits = [estimator.fit(fold, rng) for fold in reversed(folds)]
+        scores = [fit.log_density(fold.points) for fit, fold in zip(fits, folds, strict=True)]
+        return _Trial(continued(estimator, fits[0]), fits, scores, SkewNormal())
+
+    def challenge(best: _Trial, estimator: Estimator) -> _Trial:
+        other = trial(estimator)
+        if _is_clear(
+            [new - old for new, old in zip(other.scores, best.scores, strict=True)], folds
+        ):
+            other.rival = best.estimator
+            return other
+        if not isinstance(best.estimator, Normal):
+            best.rival = other.estimator
+        return best
+
+    best = challenge(trial(Normal()), SkewNormal())
+    if simple:
+        return best
+    dimensions, effective = folds[0].dimensions, folds[0].effective
+    for components in (2, 3, 5, 8):
+        if effective < 8 * components * parameter_count(dimensions):
+            break
+        before, best = best, challenge(best, Mixture(components))
+        if best is before and (components > 2 or isinstance(best.estimator, Normal)):
+            break
+    if dimensions <= 2 and not isinstance(best.estimator, Normal):
+        rival = best.rival
+        best = challenge(best, KDE(0.7))
+        if not isinstance(best.estimator, KDE):
+            best.rival = rival
+    return best
+
+
+def _local_gains(
+    overall: _Trial,
+    local: _Trial,
+    folds: list[Sample],
+    window: NormalMixture,
+    rng: np.random.Generator,
+) -> list[Array]:
+    """Held-out gains over the plain fit, once that is windowed and normalised too."""
+    gains = []
+    for plain, fit, score, fold in zip(overall.fits, local.fits, local.scores, folds, strict=True):
+        probe = fit.sample(20_000, rng)
+        ratios = plain.log_density(probe) + window.log_density(probe) - fit.log_density(probe)
+        log_mass = logsumexp(ratios) - np.log(len(probe))
+        windowed = plain.log_density(fold.points) + window.log_density(fold.points) - log_mass
+        gains.append(score - windowed)
+    return gains
+
+
+def _is_clear(gains: list[Array], folds: list[Sample]) -> bool:
+    weights = np.concatenate([fold.weights for fold in folds]) / 2
+    blocks = np.concatenate([fold.blocks for fold in folds])
+    # One far point must not decide it, nor drown a real gain in noise.
+    pooled = np.nan_to_num(np.concatenate(gains)).clip(-5, 5)
+    mean = weights @ pooled
+    error = np.linalg.norm(np.bincount(blocks, weights * (pooled - mean)))
+    return bool(mean > max(CLEAR_GAIN * error, LEAST_GAIN))

@@ -1,0 +1,63 @@
+"""A smooth stand-in for a log density that is known at some points."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import linalg
+
+from melding.arrays import Array
+from melding.densities.normals import NormalMixture
+
+MOST_MIXED_TERMS = 300
+
+
+@dataclass(frozen=True, eq=False)
+class Polynomial:
+    """Least squares in standardised coordinates. It is held constant beyond ``radius``."""
+
+    frame: NormalMixture
+    radius: float
+    terms: Array  # (term, degree): the coordinates multiplied, where 0 stands for the constant 1
+    coefficients: Array  # (term, ...)
+
+    @classmethod
+    def fit(cls, points: Array, values: Array, degree: int, reach: float = 1.0) -> Polynomial:
+        """``reach`` is how far it holds, as a multiple of the points' own extent."""
+        frame = NormalMixture.fit_normal(points)
+        radius = reach * float(np.quantile(frame.distance(points), 0.999))
+        blank = cls(frame, radius, _terms(points.shape[1], degree), np.empty(0))
+        design = blank._design(points)
+        norms = np.linalg.norm(design, axis=0)
+        design /= norms
+        gram = design.T @ design + 1e-12 * np.eye(len(norms))
+        solution = linalg.cho_solve(linalg.cho_factor(gram), design.T @ values)
+        return cls(frame, radius, blank.terms, (solution.T / norms).T)
+
+    def _design(self, points: Array) -> Array:
+        sd = np.sqrt(np.diag(self.frame.covariances[0]))
+        standard = (self.frame.clamp(points, self.radius)[0] - self.frame.means[0]) / sd
+        padded = np.vstack([np.ones(len(points)), standard.T])
+        design = padded[self.terms[:, 0]]
+        for factors in self.terms.T[1:]:
+            used = factors > 0
+            design[used] *= padded[factors[used]]
+        return design.T
+
+    def __call__(self, points: Array) -> Array:
+        chunks = np.array_split(points, 1 + len(points) * len(self.terms) // 4_000_000)
+        return np.concatenate([self._design(chunk) @ self.coefficients for chunk in chunks])
+
+    def covers(self, points: Array) -> Array:
+        return self.frame.distance(points) <= self.radius
+
+
+def _terms(dimensions: int, degree: int) -> Array:
+    """Every monomial up to the degree; if they are too many, only squares mix coordinates."""
+    mixed = degree if math.comb(dimensions + degree, degree) <= MOST_MIXED_TERMS else 2
+    terms = list(itertools.combinations_with_replacement(range(dimensions + 1), mixed))
+    terms += [(c + 1,) * power for c in range(dimensions) for power in range(mixed + 1, degree + 1)]
+    return np.array([term + (0,) * (degree - len(term)) for term in terms])

@@ -1,0 +1,143 @@
+"""Masses for integers that take few values, with a smooth density inside each stratum."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from melding.arrays import Array, effective_count, normalised
+from melding.densities.automatic import parameter_count
+from melding.densities.estimate import FRINGE, REPLICATES, Estimate, Weighed
+from melding.densities.sample import Estimator
+from melding.errors import UnreliableResult
+
+NARROW = 2.5  # an integer with a smaller sd is too coarse to smooth
+
+
+def estimate_density(
+    draws: Weighed, region: Array, estimator: Estimator, falls_away: bool, rng: np.random.Generator
+) -> Estimate | Stratified:
+    coarse = coarse_columns(draws.support.integer, draws.values)
+    if coarse.any() and draws.base is None:
+        return Stratified(draws, coarse, region, estimator, falls_away, rng)
+    _refuse_atoms(draws)
+    return Estimate(draws, region, estimator, falls_away, rng)
+
+
+def coarse_columns(integer: Array, values: Array) -> Array:
+    coarse = integer.copy()
+    coarse[integer] = values[:, integer].std(axis=0) < NARROW
+    return coarse
+
+
+def _refuse_atoms(draws: Weighed) -> None:
+    step = max(1, len(draws.values) // 20_000)
+    for column in draws.values[::step, ~draws.support.integer].T:
+        values, counts = np.unique(column, return_counts=True)
+        # Rounding ties many values a little; an atom ties one far more than any other.
+        top = np.sort(counts)[::-1]
+        if top[0] > max(0.03 * len(column), 20 * top[min(2, len(top) - 1)]) or len(top) == 1:
+            raise UnreliableResult(
+                f"{top[0] / len(column):.0%} of its draws equal {values[counts.argmax()]:g} "
+                "exactly, and no density describes that. If the value is censored, share an "
+                "integer indicator of censoring beside it"
+            )
+
+
+@dataclass(frozen=True, eq=False)
+class _Stratum:
+    log_mass: float
+    mass_errors: Array
+    populated: bool
+    varying: Array  # the columns with a density; the rest are constant here, as when censored
+    estimate: Estimate | None
+
+
+class Stratified:
+    method = "frequencies"
+
+    def __init__(
+        self,
+        draws: Weighed,
+        coarse: Array,
+        region: Array,
+        estimator: Estimator,
+        falls_away: bool,
+        rng: np.random.Generator,
+    ) -> None:
+        self.coarse, self.support = coarse, draws.support
+        weights = normalised(draws.log_weight)
+        effective = effective_count(weights) * draws.efficiency
+        self.log_unseen = float(np.log(0.5 / effective))
+        signs = rng.choice([-1.0, 1.0], (REPLICATES + 1, draws.blocks.max() + 1)) / REPLICATES**0.5
+        block_mass = np.bincount(draws.blocks, weights)
+        wanted = self._groups(region)
+        self.strata: dict[tuple[float, ...], _Stratum] = {}
+        for key, rows in self._groups(draws.values).items():
+            mass = weights[rows].sum()
+            if mass == 0:
+                continue
+            shares = np.bincount(draws.blocks[rows], weights[rows], len(block_mass)) / mass
+            values = draws.values[rows]
+            varying = np.flatnonzero(np.ptp(values, axis=0) > 0)
+            needed = 10 * parameter_count(len(varying)) if not coarse.all() else FRINGE
+            populated, estimate = mass * effective >= needed, None
+            if populated and len(varying):
+                inside = replace(
+                    draws,
+                    values=values[:, varying],
+                    log_weight=draws.log_weight[rows],
+                    blocks=draws.blocks[rows],
+                    support=draws.support[varying],
+                )
+                near = region[wanted[key]] if len(wanted.get(key, ())) > 50 else values
+                estimate = Estimate(inside, near[:, varying], estimator, falls_away, rng)
+            errors = signs @ (shares - block_mass)
+            self.strata[key] = _Stratum(float(np.log(mass)), errors, populated, varying, estimate)
+
+    def _groups(self, values: Array) -> dict[tuple[float, ...], Array]:
+        keys, inverse = np.unique(values[:, self.coarse], axis=0, return_inverse=True)
+        rows = np.split(np.argsort(inverse, kind="stable"), np.cumsum(np.bincount(inverse))[:-1])
+        return dict(zip(map(tuple, keys), rows, strict=True))
+
+    def _parts(self, values: Array) -> list[tuple[_Stratum, Array, Array]]:
+        return [
+            (stratum, rows, values[np.ix_(rows, stratum.varying)])
+            for key, rows in self._groups(values).items()
+            if (stratum := self.strata.get(key))
+        ]
+
+    def serves(self, region: Array) -> bool:
+        return all(
+            stratum.estimate.serves(part)
+            for stratum, rows, part in self._parts(region)
+            if stratum.estimate and len(rows) > 50
+        )
+
+    def log_density(self, values: Array) -> Array:
+        # Unseen values get half a draw, fading with distance so that the total stays finite.
+        seen = np.array(list(self.strata))
+        coarse = values[:, self.coarse]
+        beyond = np.abs(coarse - coarse.clip(seen.min(axis=0), seen.max(axis=0))).sum(axis=1)
+        result = self.log_unseen - 2 * beyond
+        for stratum, rows, part in self._parts(values):
+            result[rows] = stratum.log_mass
+            if stratum.estimate:
+                result[rows] += stratum.estimate.log_density(part)
+        return np.where(self.support.contains(values), result, -np.inf)
+
+    def covers(self, values: Array) -> Array:
+        result = np.zeros(len(values), bool)
+        for stratum, rows, part in self._parts(values):
+            result[rows] = stratum.estimate.covers(part) if stratum.estimate else stratum.populated
+        return result
+
+    def errors(self, values: Array) -> Array:
+        result = np.zeros((REPLICATES + 1, len(values)))
+        for stratum, rows, part in self._parts(values):
+            result[:, rows] = stratum.mass_errors[:, None]
+            if stratum.estimate:
+                errors = stratum.estimate.errors(part)[: len(result)]
+                result[: len(errors), rows] += errors
+        return result

@@ -1,0 +1,40 @@
+"""Carrying the neighbours of a moved block along with it.
+
+When a block moves from a to b, its continuous neighbours move by m(b) - m(a), where the regression
+m is frozen after warm-up. A shift preserves volume, so the acceptance ratio needs no new factor.
+"""
+
+import numpy as np
+
+from melding.arrays import Array, slopes
+from melding.kernels.target import Population
+
+PLAIN_SHARE = 0.1  # of moves, which leave the neighbours where they are
+
+
+class Carry:
+    def __init__(
+        self, population: Population, block: Array, movable: Array, recent: Array, features: Array
+    ) -> None:
+        """``features`` is the block in each of the ``recent`` states, on the real line."""
+        self.block = block
+        near = population.neighbours(block)
+        self.carried = np.intersect1d(near, movable)
+        self.coordinates = np.concatenate([block, self.carried])
+        self.terms = population.touching(self.coordinates)
+        inputs = np.hstack([features, recent[:, np.setdiff1d(near, movable)]])
+        self.slopes = slopes(inputs, recent[:, self.carried])[: len(block)]
+
+    def propose(
+        self,
+        population: Population,
+        values: Array,
+        step: Array,
+        log_ratio: Array | float,
+        rng: np.random.Generator,
+    ) -> Array:
+        """Offer the block new values, ``step`` away on the real line. Returns who accepted."""
+        if len(self.carried):
+            shift = (step @ self.slopes) * (rng.random((len(step), 1)) > PLAIN_SHARE)
+            values = np.hstack([values, population.states[:, self.carried] + shift])
+        return population.metropolis(self.coordinates, values, self.terms, log_ratio, rng)[0]

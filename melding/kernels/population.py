@@ -1,0 +1,132 @@
+"""Warm up a population of chains, then draw from it for as long as it takes."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from melding.arrays import Array
+from melding.kernels.hamiltonian import Hamiltonian
+from melding.kernels.jumps import IntegerWalk, Jump
+from melding.kernels.target import Population
+
+CHAINS = 64
+WINDOWS = (8, 8, 16, 32)
+
+
+class Move(Protocol):
+    def adapt(self, population: Population, recent: Array, rng: np.random.Generator) -> None:
+        """Learn from recent rows, each a state followed by the draws that it holds."""
+
+    def step(self, population: Population, rng: np.random.Generator, tuning: bool) -> None:
+        """Move every chain once. Without ``tuning``, leave the target unchanged."""
+
+
+def free_moves(continuous: Array, integer: Array, jumping: Sequence[Array]) -> list[Move]:
+    """Moves for coordinates that no supply feeds. Each ``jumping`` block may have several modes."""
+    moves: list[Move] = [Hamiltonian(continuous)] if len(continuous) else []
+    if len(integer):
+        moves.append(IntegerWalk(integer, continuous))
+    return moves + [Jump(block, continuous) for block in jumping]
+
+
+class Sampler:
+    def __init__(
+        self, population: Population, moves: Sequence[Move], rng: np.random.Generator
+    ) -> None:
+        """``population`` holds candidate starts, any number of them with a finite density."""
+        self.population, self.moves, self.rng = population, moves, rng
+        self.thin = 1
+        self.sweeps = 0
+        self.rows = np.empty((0, 0, 0))
+
+    @property
+    def states(self) -> Array:
+        """Shaped (chain, draw, coordinate)."""
+        return self.rows[..., : self.population.states.shape[1]]
+
+    @property
+    def divergent(self) -> float:
+        moves = [move for move in self.moves if isinstance(move, Hamiltonian)]
+        return sum(move.divergences / max(move.transitions, 1) for move in moves)
+
+    def warm_up(self, chains: int = CHAINS, longest: int = 256) -> None:
+        population = self.population
+        usable = np.flatnonzero(np.isfinite(population.values.sum(axis=0)))
+        self._adapt(np.hstack([population.states, population.held])[None, usable])
+        population.keep(np.resize(self.rng.permutation(usable), chains))
+        for sweeps in WINDOWS[:-1]:
+            rows = self._run(sweeps, 1, tuning=True)
+            self._adapt(rows[self._replace_stragglers(), sweeps // 2 :])
+        sweeps = WINDOWS[-1]
+        while True:
+            rows = self._run(32, sweeps // 32, tuning=True)
+            self._adapt(rows[:, 8:])
+            if sweeps >= longest or _settled(rows[..., : population.states.shape[1]]):
+                break
+            sweeps *= 2
+        self._run(12, 1, tuning=True)
+
+    def draw(self, length: int) -> None:
+        """Store ``length`` new draws of each chain."""
+        self.rows = self._run(length, self.thin)
+
+    def lengthen(self) -> None:
+        """Run as long again, and keep every other draw."""
+        length = self.rows.shape[1]
+        self.rows = np.concatenate([self.rows, self._run(length, self.thin)], axis=1)[:, 1::2]
+        self.thin *= 2
+
+    def draw_until(self, length: int, efficiency: float, most_thin: int = 64) -> None:
+        """Store draws, each worth at least ``efficiency`` independent ones if that can be had."""
+        self.draw(length)
+        while self.thin < most_thin and _efficiency(self.states) < efficiency:
+            self.lengthen()
+
+    def restart(self) -> None:
+        """Tune afresh from the stored draws, and discard them."""
+        self._adapt(self.rows[:, :: max(1, self.rows.shape[1] // 40)])
+        self._run(16, 1, tuning=True)
+        self.draw(self.rows.shape[1])
+
+    def _adapt(self, rows: Array) -> None:
+        with np.errstate(all="ignore"):
+            for move in self.moves:
+                move.adapt(self.population, rows.reshape(-1, rows.shape[-1]), self.rng)
+
+    def _run(self, length: int, thin: int, tuning: bool = False) -> Array:
+        population = self.population
+        size = population.states.shape[1]
+        rows = np.empty((len(population), length, size + population.held.shape[1]))
+        with np.errstate(all="ignore"):
+            for row in range(length):
+                for _ in range(thin):
+                    for move in self.moves:
+                        move.step(population, self.rng, tuning)
+                rows[:, row, :size], rows[:, row, size:] = population.states, population.held
+        self.sweeps += length * thin
+        return rows
+
+    def _replace_stragglers(self) -> Array:
+        """Early on, chains far below the rest restart from others, lest they spoil the tuning."""
+        total = self.population.values.sum(axis=0)
+        gap = 20 + 4 * self.population.states.shape[1] ** 0.5
+        good = total >= np.quantile(total, 0.75) - gap
+        others = self.rng.choice(np.flatnonzero(good), len(good))
+        chains = np.where(good, np.arange(len(good)), others)
+        self.population.keep(chains)
+        return chains
+
+
+def _settled(states: Array) -> bool:
+    """Whether the chains have forgotten their starts, and the population has stopped drifting."""
+    sd = np.maximum(states.std(axis=(0, 1)), 1e-300)
+    drift = np.abs(states[:, :8].mean(axis=(0, 1)) - states[:, -8:].mean(axis=(0, 1))) / sd
+    return bool(drift.max() < 0.4) and _efficiency(states) * states.shape[1] > 3
+
+
+def _efficiency(states: Array) -> float:
+    between = states.mean(axis=1).var(axis=0, ddof=1) * states.shape[1]
+    total = states.var(axis=(0, 1))
+    varying = np.ptp(states, axis=(0, 1)) > 0
+    return float(np.min(total[varying] / np.maximum(between[varying], 1e-300), initial=1.0))

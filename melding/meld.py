@@ -1,0 +1,203 @@
+"""A set of sub-models, joined by the quantities they share."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from contextlib import contextmanager
+from numbers import Integral
+from typing import Any
+
+import networkx as nx
+import numpy as np
+import xarray as xr
+from threadpoolctl import threadpool_limits
+
+from melding import progress
+from melding.errors import SpecificationError, UnreliableResult
+from melding.graph import Graph
+from melding.plan import Plan
+from melding.pooling import Logarithmic, PoolingRule
+from melding.quantities import unknown_name
+from melding.results.tree import to_tree
+from melding.sources.base import Draws
+from melding.staged.cache import Cache
+from melding.staged.run import Run, Settings
+from melding.staged.stage_one import Estimators, StageOne
+from melding.staged.tasks import Runner
+from melding.staged.verdict import complaints
+from melding.submodel import Submodel
+
+type Seed = int | np.random.Generator | None
+type Folder = str | os.PathLike[str] | None
+
+MAX_RETURNED_VALUES = 200_000_000
+
+
+class Meld:
+    """Sub-models joined under a rule that pools their priors of the shared quantities.
+
+    ``pooling`` defaults to ``pooling.Logarithmic()``. ``estimator`` replaces the automatic choice
+    of density estimator, for all sub-models or, as a mapping, for the ones that it names.
+    """
+
+    def __init__(
+        self,
+        submodels: Sequence[Submodel],
+        pooling: PoolingRule | None = None,
+        *,
+        estimator: Estimators = None,
+    ) -> None:
+        self.submodels = list(submodels) if not isinstance(submodels, Submodel) else [submodels]
+        for submodel in self.submodels:
+            if not isinstance(submodel, Submodel):
+                raise SpecificationError(
+                    f"A meld takes a list of Submodels, and was given a {type(submodel).__name__}. "
+                    "Wrap it with Submodel.from_pymc or Submodel.from_draws."
+                )
+        self.structure = Graph([submodel.source for submodel in self.submodels])
+        self.pooling = Logarithmic() if pooling is None else pooling
+        self.estimator = estimator
+        _check_estimators(estimator, self.structure)
+        # Fits under the latest seed, which later calls with that seed reuse.
+        self._memory: tuple[int, dict[str, Draws]] = (-1, {})
+        if pooling is not None:
+            self.plan()
+
+    @property
+    def graph(self) -> nx.Graph:
+        """A bipartite graph of sub-model names and the links between them."""
+        return self.structure.network
+
+    def plan(self) -> Plan:
+        """The stages as they look before any fit. A fit records its own in ``attrs["plan"]``."""
+        return Plan.make(self.structure, self.pooling)
+
+    def __repr__(self) -> str:
+        return f"Meld({list(self.structure.sources)}, pooling={self.pooling!r})"
+
+    def sample(
+        self,
+        draws: int | None = None,
+        *,
+        chains: int = 4,
+        method: str = "staged",
+        update: str = "carried",
+        random_seed: Seed = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+        cache: Folder = None,
+    ) -> xr.DataTree:
+        """Sample the melded posterior, until it is accurate or its inputs allow no more.
+
+        ``draws`` is the number returned for each chain, by default 10,000 in all; it does not
+        shorten the run. ``update="plain"`` is the published Metropolis-within-Gibbs step, for
+        comparison. Fits run on ``executor`` if one is given, and are kept in the ``cache`` folder.
+
+        Raises UnreliableResult, with the partial fit, if the result cannot be trusted.
+        """
+        return self.compare(
+            {"": self.pooling},
+            draws,
+            chains=chains,
+            method=method,
+            update=update,
+            random_seed=random_seed,
+            progressbar=progressbar,
+            executor=executor,
+            cache=cache,
+        )[""]
+
+    def compare(
+        self,
+        poolings: Mapping[str, PoolingRule],
+        draws: int | None = None,
+        *,
+        chains: int = 4,
+        method: str = "staged",
+        update: str = "carried",
+        random_seed: Seed = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+        cache: Folder = None,
+    ) -> dict[str, xr.DataTree]:
+        """Sample under each named rule, fitting the sub-models once. Options as for ``sample``."""
+        if not isinstance(poolings, Mapping) or not poolings:
+            raise SpecificationError("compare takes a mapping from your labels to pooling rules.")
+        _check_choice("method", method, ["staged"])
+        _check_choice("update", update, ["carried", "plain"])
+        settings = self._settings(draws, chains, update == "plain")
+        plans = {label: Plan.make(self.structure, rule) for label, rule in poolings.items()}
+        fits = {}
+        with self.stage_one(random_seed, progressbar, executor, cache) as stage_one:
+            for label, plan in plans.items():
+                fits[label] = finished_fit(Run(plan, stage_one, settings), label)
+        return fits
+
+    @contextmanager
+    def stage_one(
+        self,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+        cache: Folder = None,
+    ) -> Iterator[StageOne]:
+        """Fit each sub-model alone, for the runs made inside the block to share."""
+        seed = _as_seed(random_seed)
+        if self._memory[0] != seed:
+            self._memory = (seed, {})
+        runner = Runner(seed, executor, None if cache is None else Cache(cache), self._memory[1])
+        # The matrices are small, so threads only slow them, and change their rounding.
+        with progress.shown(progressbar), threadpool_limits(1):
+            yield StageOne(self.structure, runner, self.estimator)
+
+    def _settings(self, draws: int | None, chains: int, plain: bool = False) -> Settings:
+        for name, value in (("draws", 1 if draws is None else draws), ("chains", chains)):
+            if not isinstance(value, Integral) or value < 1:
+                raise SpecificationError(f"{name} is {value!r}. Give a whole number, at least 1.")
+        settings = Settings(draws, chains, plain)
+        values = settings.population * settings.length * (len(self.structure.column_names) + 4)
+        if values > MAX_RETURNED_VALUES:
+            raise SpecificationError(
+                f"{chains} chains of {settings.returned:,} draws are past the limit of "
+                f"{MAX_RETURNED_VALUES:,} stored values. Ask for fewer: accuracy does not need them."
+            )
+        return settings
+
+
+def finished_fit(run: Run, label: str = "") -> xr.DataTree:
+    outcome = run.finish()
+    found = complaints(outcome)
+    fit = to_tree(outcome, run.settings, run.repairs, refused=bool(found))
+    if found:
+        fit.attrs["refused"] = "\n".join(found)
+        raise UnreliableResult(f"Under {label!r}: " * bool(label) + "\n".join(found[:3]), fit)
+    return fit
+
+
+def _as_seed(seed: Seed) -> int:
+    if isinstance(seed, Integral) and seed >= 0:
+        return int(seed)
+    if seed is None or isinstance(seed, np.random.Generator):
+        return int(np.random.default_rng(seed).integers(2**63))
+    raise SpecificationError(
+        f"random_seed is {seed!r}. Give a whole number from 0 up, or a NumPy Generator."
+    )
+
+
+def _check_choice(option: str, value: Any, choices: list[str]) -> None:
+    if value not in choices:
+        raise unknown_name(f"There is no {option}", value, choices)
+
+
+def _check_estimators(estimators: Estimators, graph: Graph) -> None:
+    named = (
+        estimators if isinstance(estimators, Mapping) else dict.fromkeys(graph.sources, estimators)
+    )
+    for name, estimator in named.items():
+        _check_choice("sub-model", name, list(graph.sources))
+        if estimator is not None and (isinstance(estimator, type) or not hasattr(estimator, "fit")):
+            raise SpecificationError(
+                f"{estimator!r} is not a density estimator. Give one such as densities.KDE()."
+            )

@@ -1,0 +1,130 @@
+"""What a meld needs to be sampled: the factor that pooling adds, and each sub-model's role."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from enum import StrEnum
+
+from melding.errors import SpecificationError
+from melding.graph import Graph
+from melding.pooling.rule import Factor, Key, PoolingRule, Power, Priors, merged
+from melding.sources.base import Source
+
+MAX_ESTIMATED = 200  # columns in one estimated density
+
+
+class Role(StrEnum):
+    SUPPLIER = "supplier"  # its stage-one draws are the proposals
+    EVALUATED = "evaluated"  # its density is evaluated, and its parameters sampled, in stage two
+    MESSAGE = "message"  # an estimate of its posterior marginal stands in for it
+
+
+def assign_roles(graph: Graph, merit: Callable[[Source], float]) -> dict[str, Role]:
+    """Give each column at most one supplier. A sub-model with no merit does not supply."""
+    merits = {name: merit(source) for name, source in graph.sources.items()}
+
+    def priority(name: str) -> tuple[bool, bool, bool, float, str]:
+        # Those with no exact alternative come first, then those that are dear to run again.
+        source = graph.sources[name]
+        return source.evaluable, not source.costly, source.given is None, -merits[name], name
+
+    roles, supplied = {}, set[int]()
+    for name in sorted(graph.sources, key=priority):
+        if merits[name] > 0 and supplied.isdisjoint(graph.columns[name]):
+            roles[name] = Role.SUPPLIER
+            supplied.update(graph.columns[name])
+        else:
+            roles[name] = Role.EVALUATED if graph.sources[name].evaluable else Role.MESSAGE
+    return {name: roles[name] for name in graph.sources}
+
+
+def posterior_key(graph: Graph, name: str) -> Key:
+    """With no data, the posterior is the prior, and the two cancel exactly."""
+    source = graph.sources[name]
+    return Key(name, tuple(graph.columns[name].tolist()), source.has_data)
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    graph: Graph
+    rule: PoolingRule
+    pool: list[Factor]
+    roles: Mapping[str, Role]
+
+    @classmethod
+    def make(cls, graph: Graph, rule: PoolingRule) -> Plan:
+        """Plan before any fit, and refuse now what would fail later."""
+        if not isinstance(rule, PoolingRule) or isinstance(rule, type):
+            raise SpecificationError(
+                f"{rule!r} is not a pooling rule. Give one such as pooling.Logarithmic()."
+            )
+        roles = assign_roles(graph, lambda source: _merit_unseen(graph, source))
+        plan = cls(graph, rule, merged(rule.factors(Priors(graph))), roles)
+        for factor in plan.correction:
+            for key in factor.keys:
+                plan._check(key, factor.needs_normalised)
+        return plan
+
+    @property
+    def correction(self) -> list[Factor]:
+        """The pooled prior over the product of the sub-models' own."""
+        priors = Priors(self.graph)
+        return merged([*self.pool, *(Power(priors.of(name), -1) for name in self.graph.sources)])
+
+    @property
+    def factors(self) -> list[Factor]:
+        """Everything in stage two's target that is a function of the shared columns alone."""
+        messages = [Power(posterior_key(self.graph, name)) for name in self.named(Role.MESSAGE)]
+        return merged([*self.correction, *messages])
+
+    def named(self, role: Role) -> list[str]:
+        return [name for name, own in self.roles.items() if own == role]
+
+    def is_exact(self, key: Key) -> bool:
+        source = self.graph.sources[key.submodel]
+        return not key.posterior and source.exact_prior(self.graph.local(*key[:2])) is not None
+
+    def _check(self, key: Key, needs_normalised: bool) -> None:
+        marginal = self.graph.sources[key.submodel].exact_prior(self.graph.local(*key[:2]))
+        context = f"Sub-model {key.submodel!r}: the prior of {self.graph.label(key.columns)!r}"
+        if marginal is None and len(key.columns) > MAX_ESTIMATED:
+            raise SpecificationError(
+                f"{context} would be estimated in {len(key.columns)} dimensions, past the limit of "
+                f"{MAX_ESTIMATED}. State it with prior=, or let this sub-model be the dictator."
+            )
+        if marginal is not None and needs_normalised and not marginal.normalised:
+            raise SpecificationError(
+                f"{context} is {'flat' if marginal.flat else 'known only up to a constant'}, and "
+                f"{self.rule!r} needs it normalised. Give a proper prior with prior=, or use "
+                "logarithmic or dictatorial pooling."
+            )
+
+    def __str__(self) -> str:
+        graph = self.graph
+        lines = [f"Pooling: {self.rule!r}", "Stage one, each by itself:"]
+        for name, source in graph.sources.items():
+            fitted = "use the given draws" if source.given else "fit"
+            lines.append(f"  {name}: {fitted if source.has_data else 'draw from the prior'}")
+        keys = dict.fromkeys(key for factor in self.factors for key in factor.keys)
+        lines.append("Densities:" if keys else "Densities: none needed")
+        for key in keys:
+            kind = "posterior" if key.posterior else "prior"
+            how = "exact" if self.is_exact(key) else "estimated"
+            lines.append(f"  {key.submodel}: {kind} of {graph.label(key.columns)}, {how}")
+        lines.append("Stage two:")
+        for link in graph.links:
+            parts = [f"{name} ({self.roles[name]})" for name in link.submodels]
+            direct = all(self.roles[name] != Role.SUPPLIER for name in link.submodels)
+            lines.append(f"  {link.label}{', sampled directly' * direct}: {', '.join(parts)}")
+        return "\n".join(lines)
+
+    __repr__ = __str__
+
+
+def _merit_unseen(graph: Graph, source: Source) -> float:
+    """A supply thins out with each dimension and each other source that it must satisfy."""
+    own = [link for link in graph.links if source.name in link.submodels]
+    demands = sum(len(link.columns) * (len(link.submodels) - 1) for link in own)
+    useful = source.has_data or not source.evaluable
+    return 1 / demands if useful and (0 < demands <= 12 or source.plate) else 0.0

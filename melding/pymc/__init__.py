@@ -1,0 +1,1 @@
+"""Everything that imports PyMC, so that those who have only draws never wait for it."""

@@ -1,0 +1,116 @@
+"""A PyMC model's log density over unconstrained states."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pytensor.tensor as pt
+from pytensor.graph import clone_replace
+
+from melding.arrays import Array
+from melding.errors import SpecificationError
+from melding.pymc.compile import Compiled, batched, flattened
+from melding.pymc.snapshot import Snapshot
+from melding.sources.base import Draws, StateDensity
+from melding.sources.explore import density_term, explore
+from melding.support import Support
+
+
+class Rebuilt:
+    """Leaves compiled code out of a pickle. It is made again where it is next needed."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        lazy = {
+            name
+            for cls in type(self).__mro__
+            for name, value in vars(cls).items()
+            if isinstance(value, cached_property)
+        }
+        return {name: value for name, value in vars(self).items() if name not in lazy}
+
+
+class ModelDensity(Rebuilt, StateDensity):
+    differentiable = True
+
+    def __init__(
+        self,
+        submodel: str,
+        snapshot: Snapshot,
+        expression: Any,
+        shared: Sequence[Any],
+        positions: Array | None,
+        scale: Support,
+    ) -> None:
+        self.submodel, self.snapshot, self.expression = submodel, snapshot, expression
+        self.shared_expressions, self.positions, self.scale = shared, positions, scale
+        self.size = len(snapshot.initial_state)
+        self.integer = np.concatenate(
+            [np.full(len(own), rv.dtype[0] != "f") for rv, own in snapshot.state_places.items()]
+        )
+
+    @cached_property
+    def _compiled(self) -> Compiled:
+        return Compiled(self.snapshot.state, self.expression)
+
+    @cached_property
+    def _columns(self) -> Any:
+        return flattened(self.snapshot.of_state(self.shared_expressions))
+
+    @cached_property
+    def _derive(self) -> Callable[[Array], list[Array]]:
+        return batched(self.snapshot.state, [self._columns])
+
+    @cached_property
+    def _sloped(self) -> Compiled:
+        """Of the state and a slope: the log density plus the slope times the columns."""
+        both = pt.tensor(shape=(self.size + len(self.scale),), dtype="float64")
+        total, columns = clone_replace(
+            [self.expression, self._columns], {self.snapshot.state: both[: self.size]}
+        )
+        return Compiled(both, total + (both[self.size :] * columns).sum())
+
+    def log_density(self, states: Array) -> Array:
+        return self._compiled(states)[0]
+
+    def gradient(self, states: Array) -> tuple[Array, Array]:
+        return self._compiled(states)
+
+    def shared(self, states: Array) -> Array:
+        return self._derive(states)[0] if self.positions is None else super().shared(states)
+
+    def pull_back(self, states: Array, slope: Array) -> tuple[Array, Array]:
+        if self.positions is not None or self.scale.integer.all():
+            return (
+                super().pull_back(states, slope)
+                if self.positions is not None
+                else self.gradient(states)
+            )
+        return self.log_density(states), self._sloped(np.hstack([states, slope]))[1][:, : self.size]
+
+    def sample(self, draws: int, chains: int, rng: np.random.Generator, caution: int = 0) -> Draws:
+        starts = self._starts(rng)
+        if self.integer.any():
+            size = draws * chains * (1 + caution)
+            return explore(self.submodel, self, density_term(self), starts, size, rng)
+        from melding.pymc.nuts import nuts  # a second to import, and not needed for given fits
+
+        states, divergent = nuts(self._compiled, starts, draws, chains, rng, caution)
+        shared = self.shared(states.reshape(-1, self.size)).reshape(chains, draws, -1)
+        return Draws.from_chains(shared, states, divergent)
+
+    def _starts(self, rng: np.random.Generator) -> Array:
+        """Jittered as PyMC does it if that is possible, or else by less, or else by more."""
+        for spread in (1, 0.1, 3, 0.001, 10):
+            noise = rng.uniform(-spread, spread, (512, self.size))
+            whole = np.rint(noise * (rng.random(noise.shape) < 2 / max(self.integer.sum(), 1)))
+            starts = self.snapshot.initial_state + np.where(self.integer, whole, noise)
+            starts = starts[np.isfinite(self.log_density(starts))]
+            if len(starts) >= 8:
+                return starts
+        raise SpecificationError(
+            f"Sub-model {self.submodel!r}: its log density is not finite near its initial point. "
+            "Run model.debug() to find the variable, then mend its data or give it an initval."
+        )

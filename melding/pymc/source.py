@@ -1,0 +1,193 @@
+"""A sub-model that is a PyMC model."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import pymc as pm
+
+from melding.arrays import Array, effective_count
+from melding.errors import SpecificationError
+from melding.pymc.compile import batched
+from melding.pymc.density import ModelDensity, Rebuilt
+from melding.pymc.given import check_scores, given_states
+from melding.pymc.prior import PriorPart
+from melding.pymc.shared import find, make_evaluable
+from melding.pymc.snapshot import Snapshot
+from melding.quantities import Shared, Supports, columns_of, shared_names, unknown_name
+from melding.sources.base import Draws, Marginal, Variables
+from melding.sources.datasets import load_group
+from melding.sources.draws import given_draws
+from melding.sources.stated import StatedSource
+
+
+class PyMCSource(Rebuilt, StatedSource):
+    live = tiltable = True
+
+    def __init__(
+        self,
+        name: str,
+        model: Any,
+        shared: Shared,
+        posterior: Any,
+        prior: Any,
+        prior_potentials: Sequence[str] | None,
+        support: Supports,
+        plate: str | None,
+    ) -> None:
+        if not isinstance(model, pm.Model) or not model.free_RVs:
+            raise SpecificationError(
+                f"Sub-model {name!r} needs a pm.Model with free variables, and was given {model!r}."
+            )
+        self.name, self.plate, self.model = name, plate, model
+        names = shared_names(name, shared)
+        snapshot = self.snapshot = Snapshot(model)
+        self.prior_potentials = _potentials(name, snapshot, prior_potentials)
+        self.has_data = bool(snapshot.observed or posterior is not None or prior is not None) or (
+            len(snapshot.potentials) > len(self.prior_potentials or ())
+        )
+        self.prior_tiltable = prior is None
+        self.found = [find(name, snapshot, *pair) for pair in names.items()]
+        self.declare(names, [found.quantity for found in self.found], prior, support)
+        self.expressions = [found.expression for found in self.found]
+        positions = self._value_positions(range(len(self.support)))
+        mapped = None if positions is None else make_evaluable(snapshot, positions)
+        self.evaluable = mapped is not None
+        self.positions, self.scale = mapped or (None, self.support)
+        if posterior is not None:
+            self.given = self._take_over(posterior)
+
+    def _take_over(self, posterior: Any) -> Draws:
+        tree, dataset = load_group(self.name, posterior, "posterior")
+        states = given_states(self, self.snapshot, tree, dataset)
+        shape = dataset.sizes["chain"], dataset.sizes["draw"], -1
+        shared = self._joint.shared(states)
+        draws = given_draws(self, tree, shared.reshape(shape), states.reshape(shape))
+        if not draws.approximate and not draws.log_weight.any():
+            check_scores(self, self._joint, states)
+        return draws
+
+    def _value_positions(self, columns: Sequence[int]) -> Array | None:
+        each = [
+            np.full(f.quantity.layout.size, -1) if f.positions is None else f.positions
+            for f in self.found
+        ]
+        positions = np.concatenate(each)[list(columns)]
+        return None if (positions < 0).any() else positions
+
+    def _density(self, expression: Any) -> ModelDensity:
+        return ModelDensity(
+            self.name, self.snapshot, expression, self.expressions, self.positions, self.scale
+        )
+
+    @cached_property
+    def _joint(self) -> ModelDensity:
+        snapshot = self.snapshot
+        return self._density(
+            snapshot.log_density(snapshot.free + snapshot.observed, snapshot.potentials)
+        )
+
+    @cached_property
+    def _prior(self) -> ModelDensity:
+        part = self._part(range(len(self.support)))
+        part.check()
+        return self._density(part.log_density())
+
+    def density(self, prior: bool = False) -> ModelDensity:
+        return self._prior if prior else self._joint
+
+    def identity(self) -> str:
+        return repr([potential.name for potential in self.prior_potentials or ()])
+
+    def sample(self, draws: int, chains: int, rng: np.random.Generator, caution: int = 0) -> Draws:
+        if not self.has_data and self._whole_prior.can_draw:
+            forward = self._whole_prior.draw(draws * chains, rng, states=True)
+            if effective_count(forward.weights) > 0.2 * draws * chains:
+                return forward
+        return self._joint.sample(draws, chains, rng, caution)
+
+    @cached_property
+    def _whole_prior(self) -> PriorPart:
+        expressions = self.expressions + self.snapshot.free
+        columns = np.arange(len(self.support))
+        context = f"Sub-model {self.name!r}: the prior"
+        return PriorPart(context, self.snapshot, expressions, columns, self.snapshot.potentials)
+
+    @cached_property
+    def _expand(self) -> tuple[list[str], Any]:
+        named = self.snapshot.free + self.snapshot.deterministics
+        return [v.name for v in named], batched(self.snapshot.state, self.snapshot.of_state(named))
+
+    def variables(self, states: Array) -> Variables:
+        names, expand = self._expand
+        return {
+            name: (self.snapshot.layout(name, values.shape[1:]), values)
+            for name, values in zip(names, expand(states), strict=True)
+        }
+
+    @cached_property
+    def _parts(self) -> dict[tuple[int, ...], PriorPart]:
+        return {}
+
+    @cached_property
+    def _exact(self) -> dict[tuple[int, ...], Marginal | None]:
+        return {}
+
+    def _part(self, columns: Sequence[int]) -> PriorPart:
+        key = tuple(columns)
+        if key not in self._parts:
+            owned = columns_of(self.quantities)
+            used = [number for number, own in enumerate(owned) if np.isin(own, key).any()]
+            names = ", ".join(self.quantities[number].name for number in used[:6])
+            self._parts[key] = PriorPart(
+                f"Sub-model {self.name!r}: the prior of {names!r}",
+                self.snapshot,
+                [self.expressions[number] for number in used],
+                np.searchsorted(np.concatenate([owned[number] for number in used]), key),
+                self.prior_potentials,
+            )
+        return self._parts[key]
+
+    def exact_prior(self, columns: Sequence[int]) -> Marginal | None:
+        if self.prior is not None:
+            return super().exact_prior(columns)
+        if (key := tuple(columns)) not in self._exact:
+            self._exact[key] = self._part(columns).exact(self._value_positions(columns))
+        return self._exact[key]
+
+    def is_flat(self, columns: Sequence[int]) -> bool:
+        if self.prior is not None:
+            return super().is_flat(columns)
+        part = self._part(columns)
+        return bool(part.improper) and not part.potentials
+
+    def sample_prior(
+        self, columns: Sequence[int], size: int, rng: np.random.Generator, states: bool = False
+    ) -> Draws:
+        if self.prior is not None:
+            return super().sample_prior(columns, size, rng)
+        part = self._part(range(len(self.support)) if states else columns)
+        if part.can_draw:
+            draws = part.draw(size, rng, states)
+            if effective_count(draws.weights) > 0.01 * size:
+                return _only(draws, columns) if states else draws
+        # MCMC costs some fifty times as much for each draw.
+        return _only(self._prior.sample(max(1000, size // 20), 4, rng, caution=1), columns)
+
+
+def _only(draws: Draws, columns: Sequence[int]) -> Draws:
+    return replace(draws, shared=draws.shared[:, columns], r_hat=draws.r_hat[list(columns)])
+
+
+def _potentials(submodel: str, snapshot: Snapshot, names: Sequence[str] | None) -> list[Any] | None:
+    if names is None:
+        return None
+    known = {potential.name: potential for potential in snapshot.potentials}
+    names = [names] if isinstance(names, str) else list(dict.fromkeys(names))
+    for name in set(names) - known.keys():
+        raise unknown_name(f"Sub-model {submodel!r} has no Potential", name, known)
+    return [known[name] for name in names]

@@ -1,0 +1,88 @@
+"""The draws of a run, and their errors, as labelled datasets."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import pandas as pd
+import xarray as xr
+
+from melding.arrays import Array
+from melding.graph import Graph
+from melding.quantities import Layout
+from melding.sources.base import Variables
+from melding.staged.run import Outcome, Settings
+
+
+def shared_variables(graph: Graph, points: Array) -> Variables:
+    variables = {}
+    for name, columns in graph.quantities.items():
+        values = points[:, columns].reshape(-1, *graph.layouts[name].shape)
+        whole = graph.support.integer[columns].all()
+        variables[name] = graph.layouts[name], values.astype(int) if whole else values
+    return variables
+
+
+def own_name(submodel: str, variable: str) -> str:
+    return f"{submodel}::{variable}".replace("/", "_")
+
+
+def posterior_and_error(outcome: Outcome, settings: Settings) -> tuple[xr.Dataset, xr.Dataset]:
+    stage = outcome.stage
+    named = [(None, n, v) for n, v in shared_variables(stage.graph, stage.points).items()]
+    for owner, attached in outcome.attached.items():
+        named += [(owner, own_name(owner, n), v) for n, v in attached.variables.items()]  # type: ignore[misc]
+    rows = returned_rows(len(stage.points), settings)
+    axes = Axes({name for _, name, _ in named})
+    posterior, errors = {}, {}
+    for owner, name, (layout, values) in named:
+        dims = axes.add(owner, name, layout)
+        posterior[name] = ("chain", "draw", *dims), values[rows]
+        if values.dtype.kind in "fiub":
+            variances = [
+                # Returning fewer draws than were stored adds the noise of choosing them.
+                budget.total + budget.variance * (1 / rows.size - 1 / len(values))
+                for budget in (outcome.errors.budget(part, owner) for part in _slabs(values))
+            ]
+            errors[name] = dims, np.sqrt(np.concatenate(variances)).reshape(layout.shape)
+    sampled = {"chain": np.arange(rows.shape[0]), "draw": np.arange(rows.shape[1])}
+    return xr.Dataset(posterior, axes.coords | sampled), xr.Dataset(errors, axes.coords)
+
+
+def returned_rows(stored: int, settings: Settings) -> Array:
+    """Which stored draws are returned, shaped (chain, draw). No two chains share a walker."""
+    rows = np.arange(stored).reshape(settings.chains, -1)
+    return rows[:, np.arange(settings.returned) * rows.shape[1] // settings.returned]
+
+
+def _slabs(values: Array) -> Iterator[Array]:
+    flat = values.reshape(len(values), -1)
+    for start in range(0, max(flat.shape[1], 1), 256):
+        yield flat[:, start : start + 256].astype(float)
+
+
+class Axes:
+    """Dimensions for one dataset. A name that sub-models use differently gains a prefix."""
+
+    def __init__(self, taken: set[str]) -> None:
+        self.taken = taken | {"chain", "draw"}
+        self.coords: dict[str, Array] = {}
+
+    def add(self, owner: str | None, name: str, layout: Layout) -> tuple[str, ...]:
+        dims: list[str] = []
+        for axis, size in enumerate(layout.shape):
+            labels = _storable(layout.labels(axis) or range(size))
+            fallback = f"{name}_dim_{axis}"
+            dim = (layout.dim(axis) or fallback).replace("/", "_")
+            for choice in (dim, own_name(owner or name, dim), fallback):
+                free = choice not in self.taken and choice not in dims
+                if free and np.array_equal(self.coords.setdefault(choice, labels), labels):
+                    break
+            dims.append(choice)
+        return tuple(dims)
+
+
+def _storable(labels: object) -> Array:
+    index = pd.Index(list(labels), tupleize_cols=False)  # type: ignore[call-overload]
+    if isinstance(index.dtype, np.dtype) and index.dtype.kind in "iufM":
+        return index.to_numpy()
+    return np.array([str(label) for label in index])

@@ -1,0 +1,1 @@
+"""Where sub-models come from: draws, summaries and Python functions."""

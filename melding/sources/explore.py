@@ -1,0 +1,42 @@
+"""Fit any ``StateDensity`` with the population sampler."""
+
+import numpy as np
+
+from melding.arrays import Array
+from melding.errors import SpecificationError
+from melding.kernels import CHAINS, Population, Sampler, Term, free_moves
+from melding.sources.base import Draws, StateDensity
+
+
+def density_term(density: StateDensity, costly: bool = False) -> Term:
+    gradient = density.gradient if density.differentiable else None
+    return Term(np.arange(density.size), density.log_density, gradient, costly)
+
+
+def explore(
+    submodel: str,
+    density: StateDensity,
+    term: Term,
+    starts: Array,
+    size: int,
+    rng: np.random.Generator,
+) -> Draws:
+    """About ``size`` draws from ``term``, which is the density or a tilted form of it."""
+    population = Population([term], starts)
+    if not np.isfinite(population.values).any():
+        raise SpecificationError(
+            f"Sub-model {submodel!r}: its log density is not finite at any of {len(starts)} "
+            "starting points. Check its bounds and data, or give it initial values."
+        )
+    continuous = np.flatnonzero(~density.integer)
+    jumping = [continuous] if 0 < len(continuous) <= 10 else []
+    sampler = Sampler(
+        population, free_moves(continuous, np.flatnonzero(density.integer), jumping), rng
+    )
+    # Python's overhead is per sweep, so long runs take more chains.
+    chains = CHAINS * int(np.clip(size // (200 * CHAINS), 1, 8))
+    sampler.warm_up(chains)
+    sampler.draw_until(max(size // chains, 64), efficiency=0.25, most_thin=16)
+    states = sampler.states
+    shared = density.shared(states.reshape(-1, density.size))
+    return Draws.from_chains(shared.reshape(*states.shape[:2], -1), states, sampler.divergent)

@@ -1,0 +1,1 @@
+"""The staged sampler: fit each sub-model alone, then join the fits."""

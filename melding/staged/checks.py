@@ -1,0 +1,156 @@
+"""Ways in which a run can be wrong that its Monte Carlo error does not show."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from melding import convergence
+from melding.arrays import Array, effective_count
+from melding.densities.normals import NormalMixture
+from melding.plan import Plan
+from melding.pooling.rule import Key, Power
+from melding.staged.overlap import weights_towards
+from melding.staged.stage_two import StageTwo
+
+EDGE_DRAWS = 5  # the outermost draws of a supply, in any one direction
+EDGE_MASS = 0.003  # melded mass on them that suggests more lies beyond
+UNCOVERED = 0.005  # melded mass beyond an estimate's draws that is worth a repair
+PILED = 0.02  # melded mass within a quarter of an sd of a bound
+
+
+@dataclass(frozen=True)
+class SupplyCheck:
+    distinct: int
+    overlap: float  # the effective share of the supply in use
+    k_hat: float
+    edge_mass: float
+
+    @property
+    def thin(self) -> bool:
+        return self.k_hat > convergence.MAX_K_HAT or self.edge_mass > EDGE_MASS
+
+
+def check_supply(stage: StageTwo, number: int) -> SupplyCheck:
+    supply, draws = stage.supplied[number].supply, stage.supplied[number].draws
+    held = stage.held(number)
+    visits = np.bincount(held, minlength=len(draws)) / len(held)
+    columns = supply.coordinates
+    if not stage.sampler.population.touching(columns):
+        log_weights = supply.log_weight
+    else:
+        # The true weights integrate over other parameters, so stand normal fits in for them.
+        support, melded = stage.graph.support[columns], supply.values[held]
+        with np.errstate(divide="ignore"):
+            log_weights = np.log(weights_towards(support, supply.values, draws.log_weight, melded))
+    usable = np.isfinite(log_weights)
+    if np.count_nonzero(usable) < 25:
+        return SupplyCheck(int(np.count_nonzero(visits)), 0.0, np.inf, 1.0)
+    # A tilted supply was aimed at the meld, so its normal fit says nothing about its tails.
+    smoothed = draws.base is not None and log_weights is not supply.log_weight
+    return SupplyCheck(
+        int(np.count_nonzero(visits)),
+        effective_count(np.exp(log_weights - log_weights.max())) / len(draws),
+        0.0 if smoothed else convergence.k_hat(log_weights[usable]),
+        _edge_mass(
+            supply.real[np.isfinite(supply.log_weight)], visits[np.isfinite(supply.log_weight)]
+        ),
+    )
+
+
+def _edge_mass(real: Array, visits: Array) -> float:
+    """The most melded mass on the edge of the supply, beyond what equal weights would put there."""
+    frame = NormalMixture.fit_normal(real)
+    white = frame.whiten(real)[0]
+    mean, covariance = visits @ white, (white.T * visits) @ white
+    widest = np.linalg.eigh(covariance - np.outer(mean, mean))[1][:, -1]
+    directions = np.column_stack([real, white @ mean, white @ widest])
+    worst = 0.0
+    for along in np.hstack([directions, -directions]).T:
+        edge = along >= np.partition(along, -EDGE_DRAWS)[-EDGE_DRAWS]
+        worst = max(worst, visits[edge].sum() - 4 * edge.mean())
+    return float(worst)
+
+
+@dataclass(frozen=True)
+class CoverCheck:
+    """How much of the meld lies where an estimate is only extrapolated, and what hangs on it."""
+
+    uncovered: float
+    mean_shift: float  # in sds, were those draws left out
+    sd_shift: float
+
+    @property
+    def fatal(self) -> bool:
+        return self.uncovered > 0.25 or self.mean_shift > 0.2 or self.sd_shift > 0.15
+
+
+def check_cover(stage: StageTwo) -> dict[Key, CoverCheck]:
+    points, checks = stage.points, {}
+    for key, marginal in stage.marginals.items():
+        if marginal.covers is None:
+            continue
+        values = points[:, key.columns]
+        covered = marginal.covers(values) | _negligible(stage, key, points)
+        if covered.mean() < 0.01:
+            checks[key] = CoverCheck(1.0, np.inf, np.inf)
+            continue
+        sd = np.maximum(values.std(axis=0), 1e-300)
+        checks[key] = CoverCheck(
+            float(1 - covered.mean()),
+            float(np.max(np.abs(values[covered].mean(axis=0) - values.mean(axis=0)) / sd)),
+            float(np.max(np.abs(values[covered].std(axis=0) - values.std(axis=0)) / sd)),
+        )
+    return checks
+
+
+def _negligible(stage: StageTwo, key: Key, points: Array) -> Array:
+    """Where a density could be twenty times larger and change nothing, as in a linear pool."""
+    effect = np.zeros(len(points))
+    for bound in stage.factors:
+        if key in bound.factor.keys:
+            if isinstance(bound.factor, Power):
+                return np.zeros(len(points), bool)
+            with np.errstate(all="ignore"):
+                centre = bound.log_marginals(points[:, bound.columns])
+                raised = centre + 3 * np.array([[own == key] for own in bound.factor.keys])
+                effect += np.abs(bound.factor.combine(raised) - bound.factor.combine(centre))
+    return effect < 0.02
+
+
+def piled_at_bound(plan: Plan, points: Array) -> str | None:
+    """A complaint, if the meld presses against a bound that the pooled prior lacks."""
+    graph = plan.graph
+    for column, values in enumerate(points.T):
+        for side, sign in (("lower", 1), ("upper", -1)):
+            bound = getattr(graph.support, side)[column]
+            if not np.isfinite(bound):
+                continue
+            owners = [
+                name
+                for name, own in graph.columns.items()
+                if bound in getattr(graph.sources[name].support, side)[own == column]
+            ]
+            if _pool_has_bound(plan, column, owners):
+                continue
+            near = np.mean(sign * (values - bound) < 0.25 * values.std())
+            if near > PILED:
+                return (
+                    f"{near:.0%} of the melded draws of {graph.column_names[column]!r} press "
+                    f"against the bound at {bound:g}, beyond which sub-model {owners[0]!r} is "
+                    "undefined although the pooled prior is not. Use logarithmic pooling or "
+                    f"pooling.Dictatorial({owners[0]!r}), or give every prior that bound."
+                )
+    return None
+
+
+def _pool_has_bound(plan: Plan, column: int, owners: list[str]) -> bool:
+    for factor in plan.pool:
+        bounded = [key.submodel in owners for key in factor.keys if column in key.columns]
+        if bounded:
+            with np.errstate(all="ignore"):
+                outside = [[-np.inf if key.submodel in owners else 0.0] for key in factor.keys]
+                if not factor.combine(np.array(outside))[0] > -np.inf:
+                    return True
+    return False

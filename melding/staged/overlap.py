@@ -1,0 +1,61 @@
+"""Normal approximations to stage one: where the meld will lie, and who can supply it."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from melding.arrays import Array, moments, normalised
+from melding.densities.estimate import spread_to_real
+from melding.densities.normals import NormalMixture
+from melding.graph import Graph
+from melding.sources.base import Draws
+from melding.support import Support
+
+REGION_POINTS = 4000
+
+
+def inside(support: Support, draws: Draws) -> Array:
+    """The draws' weights, with none outside the support."""
+    return draws.weights * support.contains(draws.shared)
+
+
+def first_region(graph: Graph, fits: Mapping[str, Draws], rng: np.random.Generator) -> Array:
+    """Points from the product of normal fits to each posterior, on the user's scale."""
+    size = len(graph.column_names)
+    precision, pull = np.zeros((size, size)), np.zeros(size)
+    for name, columns in graph.columns.items():
+        support, draws = graph.support[columns], fits[name]
+        weights = inside(support, draws)
+        if np.count_nonzero(weights) < 10 * len(columns):
+            continue
+        points = spread_to_real(support, draws.shared[weights > 0], rng).clip(-1e100, 1e100)
+        mean, covariance = moments(points, weights[weights > 0])
+        if draws.r_hat.max() > 1.5:
+            # Alone it may be improper, so its draws say little.
+            covariance = 100 * np.diag(np.diag(covariance))
+        own = np.linalg.inv(covariance + 1e-8 * np.diag(np.diag(covariance)))
+        precision[np.ix_(columns, columns)] += own
+        pull[columns] += own @ mean
+    precision += np.diag(np.where(np.diag(precision) > 0, 0, 0.25))
+    covariance = np.linalg.inv(precision)
+    normal = NormalMixture.around((covariance @ pull)[None], (covariance + covariance.T) / 2)
+    values = graph.support.smoothed().from_real(normal.sample(max(REGION_POINTS, 10 * size), rng))
+    return np.where(graph.support.integer, np.rint(values), values).clip(
+        graph.support.lower, graph.support.upper
+    )
+
+
+def weights_towards(support: Support, values: Array, log_weight: Array, region: Array) -> Array:
+    """Roughly the weights that turn these draws into the region's, from normal fits to both."""
+    usable = support.contains(values) & np.isfinite(log_weight)
+    weights = np.zeros(len(values))
+    if np.count_nonzero(usable) > values.shape[1] + 1:
+        rng = np.random.default_rng(0)
+        points = spread_to_real(support, values[usable], rng).clip(-1e100, 1e100)
+        own = NormalMixture.fit_normal(points, normalised(log_weight[usable]))
+        aim = NormalMixture.fit_normal(spread_to_real(support, region, rng))
+        # A normal's tails would give a heavy-tailed supply's outliers all the weight.
+        near = own.clamp(points, float(np.quantile(own.distance(points), 0.99)))[0]
+        ratio = aim.log_density(points) - own.log_density(near)
+        weights[usable] = normalised(log_weight[usable] + ratio)
+    return weights

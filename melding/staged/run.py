@@ -1,0 +1,285 @@
+"""Run stage two, judge it, and repair it until it is good or nothing is left to try."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from melding import convergence, progress
+from melding.arrays import Array
+from melding.kernels import CHAINS
+from melding.plan import Plan, Role, assign_roles
+from melding.pooling.rule import Key
+from melding.sources.base import Source
+from melding.staged import checks
+from melding.staged.attach import Attached, attach
+from melding.staged.error import Budget, ErrorModel
+from melding.staged.overlap import first_region, weights_towards
+from melding.staged.stage_one import StageOne
+from melding.staged.stage_two import StageTwo
+
+MAX_ROUNDS = 14
+MAX_THIN = 128
+STORED_DRAWS = 10_000
+ENOUGH_FROM_GIVEN = 400  # effective draws, below which a given fit is run again if it can be
+
+
+@dataclass(frozen=True)
+class Settings:
+    draws: int | None = None
+    chains: int = 4
+    plain: bool = False
+
+    @property
+    def returned(self) -> int:
+        return self.draws or math.ceil(STORED_DRAWS / self.chains)
+
+    @property
+    def population(self) -> int:
+        return math.ceil(CHAINS / self.chains) * self.chains
+
+    @property
+    def length(self) -> int:
+        return max(math.ceil(max(STORED_DRAWS, self.returned * self.chains) / self.population), 64)
+
+
+class Outcome:
+    """One run of stage two, with everything known about it."""
+
+    def __init__(self, stage: StageTwo) -> None:
+        self.stage = stage
+        self.attached: dict[str, Attached] = attach(stage)
+        self.errors = ErrorModel(stage, self.attached)
+        self.shared = self.errors.budget(stage.points)
+        self.budgets = [(self.shared, convergence.SHARED_ESS)]
+        for name, own in self.attached.items():
+            scalars = [
+                v for _, v in own.variables.values() if v.ndim == 1 and v.dtype.kind in "fiu"
+            ]
+            if scalars := [values for values in scalars if np.isfinite(values).all()]:
+                budget = self.errors.budget(np.column_stack(scalars), name)
+                self.budgets.append((budget, convergence.OWN_ESS))
+
+    @cached_property
+    def r_hat(self) -> Array:
+        return convergence.r_hat(self.stage.shared)
+
+    def stage_two_shortfall(self) -> float:
+        """How many times longer stage two must run for its error to fit the allowance."""
+        worst = 0.0
+        for budget, target in self.budgets:
+            allowed = budget.variance / target
+            room = np.maximum(0.95 * allowed - budget.stage_one, 0.45 * allowed)
+            room = np.maximum(room, np.minimum(budget.stage_one / 8, 2 * allowed))
+            worst = max(worst, float(np.max(budget.stage_two / np.maximum(room, 1e-300))))
+        return worst
+
+    def stage_one_shortfall(self, fixed: set[Key]) -> dict[Key, float]:
+        """How many times more draws each earlier step needs, of those that can give more."""
+        factors: dict[Key, float] = {}
+        for budget, target in self.budgets:
+            allowed = budget.variance / target
+            shares = {k: np.maximum(v, 0) for k, v in budget.earlier.items() if k not in fixed}
+            growable = np.maximum(sum(budget.earlier[key] for key in shares), 0)
+            stuck = np.maximum(budget.stage_one - growable, 0)
+            room = np.maximum(allowed - budget.stage_two - stuck, 0.3 * allowed)
+            room = np.maximum(room, stuck / 4)
+            short = (budget.total > allowed) & (growable > room)
+            if not short.any():
+                continue
+            # Stage two's own error varies from run to run, so leave it room.
+            room = np.minimum(room, np.maximum(0.6 * allowed, stuck / 4))
+            for key, factor in _allocate(shares, 0.85 * room, short).items():
+                factors[key] = max(factors.get(key, 1.0), factor)
+        return factors
+
+
+def _allocate(shares: dict[Key, Array], room: Array, short: Array) -> dict[Key, float]:
+    """Split the room among the errors, asking more of prior draws since they are cheap."""
+    claims = {k: np.sqrt(v[short] * (1 if k.posterior else 0.1)) for k, v in shares.items()}
+    total = sum(claims.values())
+    factors = {
+        key: float(np.max(shares[key][short] * total / (claim + 1e-300) / room[short]))
+        for key, claim in claims.items()
+    }
+    return {key: factor for key, factor in factors.items() if factor > 1}
+
+
+class Run:
+    def __init__(self, plan: Plan, stage_one: StageOne, settings: Settings) -> None:
+        self.plan, self.stage_one, self.settings = plan, stage_one, settings
+        self.rng = stage_one.runner.rng("stage two")
+        self.region = first_region(plan.graph, stage_one.first, self.rng)
+        self.barred: set[str] = set()  # from supplying
+        self.repairs: list[str] = []
+
+    def finish(self) -> Outcome:
+        self._plan()
+        for round_number in range(MAX_ROUNDS):
+            last = round_number == MAX_ROUNDS - 1
+            stage = self._start()
+            if not last and self._repair_reach(stage):
+                continue
+            outcome = self._lengthen(stage)
+            if last or not (
+                stage.sampler.thin > 1 and self._repair_reach(stage) or self._add_draws(outcome)
+            ):
+                break
+        return outcome
+
+    def _plan(self) -> None:
+        """Assign the roles by what stage one has shown, and mend the fits that they rest on."""
+        while True:
+            self.plan = replace(self.plan, roles=assign_roles(self.plan.graph, self._merit))
+            self.stage_one.settle(relied_on(self.plan))
+            failed = [
+                name
+                for name in relied_on(self.plan)
+                if self.plan.graph.sources[name].evaluable and fit_complaint(self.stage_one, name)
+            ]
+            if not failed:
+                return
+            self.barred.update(failed)
+
+    def _merit(self, source: Source) -> float:
+        """About how many effective draws it would supply, or 0 if it had better not."""
+        graph, draws = self.plan.graph, self.stage_one.fit(source.name)
+        columns = graph.columns[source.name]
+        if source.name in self.barred or (source.evaluable and not source.has_data):
+            return 0.0
+        weights = weights_towards(
+            graph.support[columns], draws.shared, draws.log_weight, self.region[:, columns]
+        )
+        effective = draws.effective(weights)
+        share = effective / draws.effective(draws.weights)
+        if source.evaluable:
+            given = self.stage_one.is_given(self.stage_one.key(source.name))
+            serves = (
+                effective >= ENOUGH_FROM_GIVEN if given else share >= 0.2 / (1 + 9 * source.costly)
+            )
+            serves &= draws.r_hat.max() < 1.2
+        elif source.tiltable:
+            serves = share >= 0.01 or (len(columns) <= 6 and weights.any())
+        else:
+            serves = effective >= 1000 or share >= 0.5
+        return effective * serves
+
+    def _start(self) -> StageTwo:
+        progress.step("Estimating densities")
+        stage = StageTwo(self.plan, self.stage_one, self.region, self.settings.plain, self.rng)
+        progress.step("Stage two")
+        stage.sampler.warm_up(self.settings.population)
+        progress.mover()(0.3)
+        stage.sampler.draw(self.settings.length)
+        return stage
+
+    def _move_region(self, stage: StageTwo) -> None:
+        """Follow the draws, though not to infinity if an estimate has let them run away."""
+        scale = self.plan.graph.support.smoothed()
+        old = scale.to_real(self.region)
+        mean, reach = old.mean(axis=0), 50 * old.std(axis=0)
+        points = stage.points
+        new = scale.to_real(points)
+        wild = ~(np.abs(new - mean) <= reach) & ~self.plan.graph.support.integer
+        tamed = scale.from_real(np.nan_to_num(new).clip(mean - reach, mean + reach))
+        self.region = np.where(wild, tamed, points)
+
+    def _repair_reach(self, stage: StageTwo) -> bool:
+        """Mend supplies and estimates that fall short of where the meld lies."""
+        self._move_region(stage)
+        one, graph = self.stage_one, self.plan.graph
+        tilts, barred = [], set()
+        for number, supplied in enumerate(stage.supplied):
+            name, key = supplied.submodel, one.key(supplied.submodel)
+            check = checks.check_supply(stage, number)
+            if check.thin or (check.overlap < 0.03 and not one.is_fixed(key)):
+                if not graph.sources[name].evaluable and one.can_tilt(key):
+                    tilts.append(key)
+                else:
+                    barred.add(name)
+        moved = not all(one.serves(key, self.region) for key in stage.marginals)
+        uncovered = [
+            key
+            for key, check in checks.check_cover(stage).items()
+            if check.uncovered > checks.UNCOVERED and key in one.draws
+        ]
+        tilts += [key for key in uncovered if one.can_tilt(key)]
+        if barred:
+            self.repairs += [
+                f"{name!r} did not reach far enough to supply" for name in sorted(barred)
+            ]
+            self.barred |= barred
+            self._plan()
+            return True
+        if one.tilt(tilts, self.region):
+            self.repairs += [f"refitted {one.describe(key)} under a tilt" for key in tilts]
+            return True
+        return one.grow(dict.fromkeys(uncovered, 8.0), self.region) or moved
+
+    def _lengthen(self, stage: StageTwo) -> Outcome:
+        sampler, outcome = stage.sampler, Outcome(stage)
+        history = [outcome.stage_two_shortfall()]
+        while history[-1] > 1 and sampler.thin < MAX_THIN:
+            if len(history) > 3 and history[-1] > 0.7 * history[-4]:
+                break  # The chains are stuck apart, and running on does not help.
+            progress.mover()(0.3 + 0.7 / history[-1])
+            doublings = int(np.clip(np.log2(history[-1]), 1, 2))
+            for _ in range(doublings):
+                sampler.lengthen()
+            outcome = Outcome(stage)
+            history.append(outcome.stage_two_shortfall())
+        return outcome
+
+    def _add_draws(self, outcome: Outcome) -> bool:
+        one = self.stage_one
+        if any(fit_complaint(one, name) for name in relied_on(self.plan)):
+            return False
+        ess = float(outcome.shared.ess(outcome.shared.stage_one).min())
+        earlier = {key for budget, _ in outcome.budgets for key in budget.earlier}
+        fixed = {key for key in earlier if key not in one.draws or one.is_fixed(key)}
+        if ess >= ENOUGH_FROM_GIVEN:
+            fixed |= set(filter(one.is_given, earlier))
+        if one.grow(outcome.stage_one_shortfall(fixed), self.region):
+            self._plan()
+            return True
+        worn = [
+            name
+            for name in self.plan.named(Role.SUPPLIER)
+            if _is_worn(outcome.shared, one.key(name), one.fit(name).ess)
+        ]
+        if worn:
+            self.repairs += [f"{name!r} left too few useful draws to supply" for name in worn]
+            self.barred.update(worn)
+            self._plan()
+        return bool(worn)
+
+
+def _is_worn(budget: Budget, key: Key, own_ess: float) -> bool:
+    """Whether reweighting has cost a supply so much that a smooth estimate would do better."""
+    return bool(budget.ess(budget.earlier[key]).min() < min(ENOUGH_FROM_GIVEN, own_ess / 4))
+
+
+def relied_on(plan: Plan) -> list[str]:
+    """The sub-models whose stage-one draws enter the result, not just its starting points."""
+    return [name for name, role in plan.roles.items() if role != Role.EVALUATED]
+
+
+def fit_complaint(stage_one: StageOne, name: str) -> str | None:
+    draws, source = stage_one.fit(name), stage_one.graph.sources[name]
+    worst = int(draws.r_hat.argmax())
+    if draws.r_hat[worst] > convergence.MAX_R_HAT:
+        return (
+            f"Sub-model {name!r}: its chains disagree on {source.column_names[worst]!r} (R-hat "
+            f"{draws.r_hat[worst]:.2f}) even when run longer. It may have several modes or be "
+            "improper by itself: reparameterise it, or tighten its priors."
+        )
+    if draws.divergent > convergence.MAX_DIVERGENT and not stage_one.is_given(stage_one.key(name)):
+        return (
+            f"Sub-model {name!r}: {draws.divergent:.0%} of its transitions diverge even with small "
+            f"steps, so its draws of {source.column_names[0]!r} may be biased. Reparameterise it, "
+            "or pass a fit of your own as posterior=."
+        )
+    return None

@@ -1,0 +1,225 @@
+"""Each sub-model's own draws, and the densities estimated from them. Every pooling shares these."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+
+from melding import convergence
+from melding.arrays import Array
+from melding.densities import Automatic, Estimator
+from melding.densities.estimate import Estimate, Weighed
+from melding.densities.strata import Stratified, coarse_columns, estimate_density
+from melding.errors import UnreliableResult
+from melding.graph import Graph
+from melding.pooling.rule import Key
+from melding.sources.base import Draws, Marginal, Source
+from melding.staged.tasks import Runner, Task
+from melding.staged.tilt import tilted_draws
+
+CHAINS = 4
+FIRST_DRAWS = 1000  # per chain
+FIRST_PRIOR_DRAWS = 50_000
+FIRST_TILTED_DRAWS = 50_000
+MOST_DRAWS = 500_000
+MOST_PRIOR_DRAWS = 4_000_000
+MOST_VALUES = 40_000_000  # held for one sub-model
+MOST_TILTS = 5
+RETRY_DIVERGENT = 0.01
+
+type Estimators = Estimator | Mapping[str, Estimator] | None
+
+
+class StageOne:
+    def __init__(self, graph: Graph, runner: Runner, estimators: Estimators = None) -> None:
+        self.graph, self.runner, self.estimators = graph, runner, estimators
+        self.draws: dict[Key, Draws] = {}
+        self._estimates: dict[Key, Estimate | Stratified] = {}
+        self._caution: Counter[Key] = Counter()
+        self._tilts: Counter[Key] = Counter()
+        self._given: set[Key] = set()
+        missing = []
+        for name, source in graph.sources.items():
+            if source.given is None:
+                missing.append(self.key(name))
+            else:
+                self.draws[self.key(name)] = source.given
+                self._given.add(self.key(name))
+        self._run({key: self._fresh(key, CHAINS * FIRST_DRAWS) for key in missing})
+        self.first = {name: self.fit(name) for name in graph.sources}
+
+    def key(self, name: str) -> Key:
+        return Key(name, tuple(self.graph.columns[name].tolist()), posterior=True)
+
+    def fit(self, name: str) -> Draws:
+        return self.draws[self.key(name)]
+
+    def _source(self, key: Key) -> Source:
+        return self.graph.sources[key.submodel]
+
+    def _local(self, key: Key) -> list[int]:
+        return self.graph.local(key.submodel, key.columns)
+
+    def describe(self, key: Key) -> str:
+        kind = "posterior" if key.posterior else "prior"
+        return f"the {kind} of {self.graph.label(key.columns)!r} in {key.submodel!r}"
+
+    def is_given(self, key: Key) -> bool:
+        return key in self._given
+
+    def is_fixed(self, key: Key) -> bool:
+        """Whether no more draws can be had."""
+        return key in self._given and not (key.posterior and self._source(key).live)
+
+    def _run(self, tasks: dict[Key, Task], add: bool = False) -> None:
+        for key, draws in zip(tasks, self.runner.run(list(tasks.values())), strict=True):
+            extends = add and draws.base is None and key not in self._given
+            self.draws[key] = self.draws[key] + draws if extends else draws
+            self._given.discard(key)
+            self._estimates.pop(key, None)
+
+    def _fresh(self, key: Key, size: int) -> Task:
+        source, local, caution = self._source(key), self._local(key), self._caution[key]
+        held = len(self.draws.get(key, ()))
+        if key.posterior:
+            work = partial(source.sample, size // CHAINS, CHAINS, caution=caution)
+            return Task(source, f"Fitting {source.name}", ("fit", size, caution, held), work)
+        work = partial(source.sample_prior, local, size)
+        return Task(source, f"Drawing {source.name}'s prior", ("prior", local, size, held), work)
+
+    def _tilted(self, key: Key, region: Array, size: int) -> Task:
+        source, local, draws = self._source(key), self._local(key), self.draws[key]
+        start = draws if draws.state.size else None
+        points = region[:, key.columns]
+        work = partial(tilted_draws, source, local, not key.posterior, start, points, size)
+        inputs = "tilt", local, key.posterior, size, points, draws.shared
+        return Task(source, f"Refitting {source.name} under a tilt", inputs, work)
+
+    def settle(self, names: Iterable[str]) -> None:
+        """Refit, with smaller steps and longer chains, those fits of ours that went badly."""
+        keys = [self.key(name) for name in names]
+        while True:
+            tasks = {}
+            for key in keys:
+                draws, caution = self.draws[key], self._caution[key]
+                unmixed = draws.r_hat.max() > 1.02 or draws.ess < convergence.LEAST_ESS
+                limit = convergence.MAX_DIVERGENT if caution else RETRY_DIVERGENT
+                ours = key not in self._given and draws.base is None
+                if ours and caution < 2 and (unmixed or draws.divergent > limit):
+                    self._caution[key] += 1
+                    tasks[key] = self._fresh(
+                        key, CHAINS * FIRST_DRAWS * (2 + 2 * caution) ** unmixed
+                    )
+            if not tasks:
+                return
+            self._run(tasks)
+
+    def can_tilt(self, key: Key) -> bool:
+        source = self._source(key)
+        coarse = coarse_columns(source.support.integer[self._local(key)], self.draws[key].shared)
+        able = source.tiltable and (key.posterior or source.prior_tiltable)
+        return able and not coarse.any() and self._tilts[key] < MOST_TILTS
+
+    def tilt(self, keys: Iterable[Key], region: Array) -> bool:
+        """Refit over the region. Returns whether anything could be."""
+        tasks = {
+            key: self._tilted(key, region, FIRST_TILTED_DRAWS) for key in keys if self.can_tilt(key)
+        }
+        self._tilts.update(tasks.keys())
+        self._run(tasks)
+        return bool(tasks)
+
+    def grow(self, factors: Mapping[Key, float], region: Array) -> bool:
+        """Multiply the number of draws, within limits. Returns whether any could be added."""
+        tasks = {}
+        for key, factor in factors.items():
+            draws = self.draws[key]
+            most = MOST_DRAWS if key.posterior or draws.base else MOST_PRIOR_DRAWS
+            most = min(most, MOST_VALUES // (draws.state[0].size + draws.shared.shape[1]))
+            wanted = int(len(draws) * np.clip(factor, 1.5, 40))
+            size = min(wanted, most)
+            if self.is_fixed(key):
+                continue
+            if (
+                draws.base is None
+                and self.can_tilt(key)
+                and self._gains_by_tilt(key, wanted > most)
+            ):
+                self._tilts[key] += 1
+                tasks[key] = self._tilted(key, region, FIRST_TILTED_DRAWS)
+            elif size < 1.2 * len(draws):
+                continue
+            elif draws.base is not None:
+                tasks[key] = self._tilted(key, region, size)
+            else:
+                more = size if key in self._given else size - len(draws)
+                tasks[key] = self._fresh(key, max(more, CHAINS * 500))
+        self._run(tasks, add=True)
+        return bool(tasks)
+
+    def _gains_by_tilt(self, key: Key, exhausted: bool) -> bool:
+        """Whether a tilted refit would beat drawing more."""
+        estimate = self._estimates.get(key)
+        if not isinstance(estimate, Estimate):
+            return exhausted and key.posterior
+        # A tilt takes the known shape out, and leaves a simple fit where a mixture struggled.
+        if estimate.is_irregular and self._source(key).density(not key.posterior).size <= 20:
+            return not self._source(key).costly
+        return exhausted and estimate.sample.in_window[0].effective < 1e-3 * len(self.draws[key])
+
+    def marginals(self, keys: Iterable[Key], region: Array) -> dict[Key, Marginal]:
+        """Each density, exact or else fitted to be accurate at the points of ``region``."""
+        found = {
+            key: None if key.posterior else self._source(key).exact_prior(self._local(key))
+            for key in keys
+        }
+        missing = {}
+        for key in (key for key, exact in found.items() if not exact and key not in self.draws):
+            if given := self._source(key).given_prior():
+                self.draws[key] = replace(given, shared=given.shared[:, self._local(key)])
+                self._given.add(key)
+            else:
+                missing[key] = self._fresh(key, FIRST_PRIOR_DRAWS)
+        self._run(missing)
+        return {key: exact or self._estimated(key, region) for key, exact in found.items()}
+
+    def serves(self, key: Key, region: Array) -> bool:
+        """Whether the density at hand was fitted for a region like this one."""
+        estimate = self._estimates.get(key)
+        return estimate is None or estimate.serves(region[:, key.columns])
+
+    def _estimated(self, key: Key, region: Array) -> Marginal:
+        if key not in self._estimates or not self.serves(key, region):
+            draws, source = self.draws[key], self._source(key)
+            weighed = Weighed(
+                draws.shared,
+                draws.log_weight,
+                draws.blocks,
+                draws.ess / len(draws) / draws.inherited,
+                source.support[self._local(key)],
+                draws.base,
+            )
+            chosen = self.estimators
+            estimator = chosen.get(key.submodel) if isinstance(chosen, Mapping) else chosen
+            rng = self.runner.rng("estimate", key.submodel, key.posterior, draws.shared[:9])
+            try:
+                self._estimates[key] = estimate_density(
+                    weighed,
+                    region[:, key.columns],
+                    estimator or Automatic(),
+                    key.posterior,
+                    rng,
+                )
+            except UnreliableResult as error:
+                raise UnreliableResult(f"Cannot estimate {self.describe(key)}: {error}.") from None
+        estimate, inflation = self._estimates[key], self.draws[key].inherited ** 0.5
+        return Marginal(
+            estimate.log_density,
+            method=estimate.method,
+            covers=estimate.covers,
+            errors=lambda values: inflation * estimate.errors(values),
+        )
