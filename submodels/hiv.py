@@ -31,7 +31,8 @@ _ALLOWED_MASS = 54 / 55
 
 def studies(table: pd.DataFrame) -> melding.Submodel:
     """The sub-model ``"studies"``, which shares ``p12``. See `studies_model`."""
-    return melding.Submodel.from_pymc("studies", studies_model(table), shared=["p12"])
+    model = studies_model(table)
+    return melding.Submodel.from_pymc("studies", model, shared=["p12"], support={"p12": (0, 1)})
 
 
 def serotype(table: pd.DataFrame) -> melding.Submodel:
