@@ -127,3 +127,35 @@ class Submodel:
         ``prior`` is the prior that ``logp`` gives the shared quantities.
         """
         return cls(LogpSource(name, logp, parameters, shared, prior, support))
+
+    @classmethod
+    def from_forward_model(
+        cls,
+        name: str,
+        forward: Callable[..., Any],
+        shared: Shared,
+        *,
+        prior: Mapping[str, Any],
+        observed: Any,
+        noise_sd: Any = None,
+        noise: Any = None,
+        vectorized: bool = False,
+        failure_means_impossible: bool = False,
+        fitter: Any = None,
+        posterior: Any = None,
+        support: Supports = None,
+        executor: Any = None,
+    ) -> Submodel:
+        """A simulator: any function from a mapping of parameters to predicted observations.
+
+        The model is described as for :class:`melding.fitters.ForwardProblem`. ``shared`` may name
+        parameters, ``"prediction"`` or other outputs. ``fitter`` comes from :mod:`melding.fitters`,
+        ``posterior`` is a fit that already exists, and the solves run through ``executor``.
+        """
+        from melding.sources.forward import ForwardSource
+
+        model = {"forward": forward, "prior": prior, "observed": observed, "vectorized": vectorized}
+        model |= {"noise_sd": noise_sd, "noise": noise}
+        model |= {"failure_means_impossible": failure_means_impossible}
+        use = {"fitter": fitter, "posterior": posterior, "support": support, "executor": executor}
+        return cls(ForwardSource(name, shared, model, **use))

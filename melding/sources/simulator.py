@@ -75,14 +75,16 @@ class SimulatorSource(Source):
                 problem.require_likelihood()
             trial = self._trial(rng)
         self._read_quantities(trial, support)
-        # Whoever chooses an approximate fitter cannot afford the solves of an exact sampler.
-        self.tiltable = problem.has_likelihood and not getattr(fitter, "approximate", False)
-        self.evaluable = self.tiltable and self.density().positions is not None
         self._evaluated = False
+        approximate = getattr(fitter, "approximate", False)
         if posterior is not None:
-            self.live = problem.has_likelihood or fitter is not None
             tree = load_group(name, posterior, "posterior")[0]
             self.given = given_draws(self, tree, *self._chains(tree))
+            approximate = approximate or bool(self.given.approximate)
+            self.live = fitter is not None or (problem.has_likelihood and not approximate)
+        # Whoever chooses an approximate fit cannot afford the solves of an exact sampler.
+        self.tiltable = self.prior_tiltable = problem.has_likelihood and not approximate
+        self.evaluable = self.tiltable and self.density().positions is not None
 
     @abstractmethod
     def parameter_prior(self, positions: Array) -> Marginal | None:
@@ -114,7 +116,7 @@ class SimulatorSource(Source):
             self._shares_outputs = True
         quantities = select(self.name, self.shared, trial)[0]
         self._kept_outputs = (set(trial) - set(places) - {PREDICTION}) | (
-            {q.variable for q in quantities} & {PREDICTION}
+            {str(q.variable) for q in quantities} & {PREDICTION}
         )
         # Each column's coordinate among the parameters, or -1 if it is derived.
         own = [
@@ -197,8 +199,11 @@ class SimulatorSource(Source):
             )
         approximate = tree["posterior"].attrs.get("approximate", "")
         if tree["posterior"].attrs.get("independent"):
-            return Draws.independent(np.vstack(shared), np.vstack(states), approximate)
+            return Draws.independent(shared[0], states[0], approximate)
         return Draws.from_chains(shared, states, approximate=approximate)
+
+    def identity(self) -> str:
+        return repr(self.fitter)
 
     def density(self, prior: bool = False) -> StateDensity:
         return _Density(self, prior)
@@ -226,7 +231,7 @@ class SimulatorSource(Source):
 
     def _verify(self, states: Array) -> None:
         """A later stage has evaluated the solver: hold it to the checks of a fit of its own."""
-        rng = np.random.default_rng(0)
+        rng, self._evaluated = np.random.default_rng(0), False
         with naming(self.name):
             points = self.problem.points(self.values(states[:: 1 + len(states) // 4000]))
             require_accurate_solver(self.problem, rng, points)

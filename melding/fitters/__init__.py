@@ -1,0 +1,5 @@
+"""Ways to fit a black-box simulator, with or without a meld."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)

@@ -1,0 +1,16 @@
+from . import noise as noise
+from .abc_smc import ABC as ABC
+from .forward import ForwardProblem as ForwardProblem
+from .kalman import ESMDA as ESMDA
+from .kalman import IterativeEnKF as IterativeEnKF
+from .metropolis import AdaptiveMetropolis as AdaptiveMetropolis
+from .metropolis import ExactCorrection as ExactCorrection
+from .metropolis import RandomWalk as RandomWalk
+from .nuts import NUTS as NUTS
+from .pints_problem import PintsProblem as PintsProblem
+from .pints_sampler import Pints as Pints
+from .problem import Fitter as Fitter
+from .problem import Problem as Problem
+from .problem import Sample as Sample
+from .run import fit as fit
+from .smc import SMC as SMC

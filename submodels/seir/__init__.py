@@ -1,0 +1,6 @@
+"""SEIR models of daily deaths, after Annan and Hargreaves (2020). Defaults are the UK's in 2020."""
+
+from .dynamics import expected_deaths
+from .models import BrownianR, TwoPhase
+
+__all__ = ["BrownianR", "TwoPhase", "expected_deaths"]
