@@ -2,6 +2,7 @@
 
 from melding.densities.automatic import Automatic
 from melding.densities.kde import KDE
+from melding.densities.log_polynomial import LogPolynomial
 from melding.densities.parametric import Exact, Mixture, Normal, SkewNormal
 from melding.densities.sample import Density, Estimator, Sample
 from melding.densities.weighted import Weighted, WeightedKDE
@@ -12,6 +13,7 @@ __all__ = [
     "Density",
     "Estimator",
     "Exact",
+    "LogPolynomial",
     "Mixture",
     "Normal",
     "Sample",

@@ -2,22 +2,23 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 from scipy.special import logsumexp
 
 from melding.arrays import Array
 from melding.densities.kde import KDE
+from melding.densities.log_polynomial import NODES, LogPolynomial
 from melding.densities.normals import NormalMixture
 from melding.densities.parametric import Mixture, Normal, SkewNormal
 from melding.densities.sample import Density, Estimator, Sample
 from melding.densities.weighted import Weighted, WindowedDensity
 
 CLEAR_GAIN = 1.5  # standard errors by which a richer estimator must win
-LEAST_GAIN = 1e-4  # in mean log density
-TRIAL_POINTS = 16_000
+LEAST_GAIN = 1e-5  # in mean log density
+TRIAL_POINTS = 60_000
 PLENTY = 1000  # effective draws
 
 
@@ -30,7 +31,7 @@ class Automatic:
 
     def choose(
         self, sample: Sample, rng: np.random.Generator, windowed: bool = False
-    ) -> tuple[Estimator, Estimator]:
+    ) -> tuple[Estimator, Estimator | None]:
         """The choice, and a rival whose disagreement shows the error of having chosen."""
         tilted = sample.in_window[0]
         share = tilted.effective / sample.effective
@@ -46,7 +47,7 @@ class Automatic:
             overall = _climb(_folds(sample, rng), rng, simple=tilted.effective > PLENTY)
             if not _is_clear(_local_gains(overall, local, folds, sample.window, rng), folds):
                 return overall.estimator, overall.rival
-        return Weighted(local.estimator), Weighted(local.rival)
+        return Weighted(local.estimator), local.rival and Weighted(local.rival)
 
 
 def parameter_count(dimensions: int) -> int:
@@ -66,9 +67,10 @@ def continued(estimator: Estimator, density: Density) -> Estimator:
 @dataclass
 class _Trial:
     estimator: Estimator
-    fits: list[Any]  # each was fitted without the fold in the same place
+    fits: list[Density]  # each was fitted without the fold in the same place
     scores: list[Array]
-    rival: Estimator
+    rival: Estimator | None = None  # the first richer estimator that it held off
+    beaten: Estimator | None = None
 
 
 def _folds(sample: Sample, rng: np.random.Generator) -> list[Sample]:
@@ -78,39 +80,43 @@ def _folds(sample: Sample, rng: np.random.Generator) -> list[Sample]:
 
 
 def _climb(folds: list[Sample], rng: np.random.Generator, simple: bool = False) -> _Trial:
-    """Try richer estimators for as long as they predict the other fold better."""
+    """Try richer estimators until they stop predicting the other fold better."""
 
     def trial(estimator: Estimator) -> _Trial:
         fits = [estimator.fit(fold, rng) for fold in reversed(folds)]
         scores = [fit.log_density(fold.points) for fit, fold in zip(fits, folds, strict=True)]
-        return _Trial(continued(estimator, fits[0]), fits, scores, SkewNormal())
+        return _Trial(continued(estimator, fits[0]), fits, scores)
 
-    def challenge(best: _Trial, estimator: Estimator) -> _Trial:
+    def challenge(estimator: Estimator, margin: float = CLEAR_GAIN) -> bool:
+        nonlocal best
         other = trial(estimator)
-        if _is_clear(
-            [new - old for new, old in zip(other.scores, best.scores, strict=True)], folds
-        ):
-            other.rival = best.estimator
-            return other
-        if not isinstance(best.estimator, Normal):
-            best.rival = other.estimator
-        return best
+        gains = [new - old for new, old in zip(other.scores, best.scores, strict=True)]
+        if won := _is_clear(gains, folds, margin):
+            best, other.beaten = other, best.estimator
+        else:
+            best.rival = best.rival or other.estimator
+        return won
 
-    best = challenge(trial(Normal()), SkewNormal())
-    if simple:
-        return best
-    dimensions, effective = folds[0].dimensions, folds[0].effective
-    for components in (2, 3, 5, 8):
-        if effective < 8 * components * parameter_count(dimensions):
-            break
-        before, best = best, challenge(best, Mixture(components))
-        if best is before and (components > 2 or isinstance(best.estimator, Normal)):
-            break
-    if dimensions <= 2 and not isinstance(best.estimator, Normal):
-        rival = best.rival
-        best = challenge(best, KDE(0.7))
-        if not isinstance(best.estimator, KDE):
-            best.rival = rival
+    best = trial(Normal())
+    skewed = challenge(SkewNormal())
+    dimensions, affordable = folds[0].dimensions, folds[0].effective / 8
+    settled = simple
+    for degree in (4, 6) if dimensions in NODES and not simple else ():
+        if math.comb(dimensions + degree, degree) < min(affordable, 50):
+            # A skew is seldom the whole story, so after one the benefit of the doubt changes sides.
+            margin = 0.0 if skewed and degree == 4 else CLEAR_GAIN
+            if settled := not challenge(LogPolynomial(degree), margin):
+                break
+    if not settled:
+        for count in (2, 3, 5, 8):
+            if count * parameter_count(dimensions) > affordable:
+                break
+            # Two components can miss what three find, but not where one fits well.
+            if not challenge(Mixture(count)) and (count > 2 or isinstance(best.estimator, Normal)):
+                break
+        if dimensions <= 2:
+            challenge(KDE(0.7))
+    best.rival = best.rival or best.beaten
     return best
 
 
@@ -122,21 +128,25 @@ def _local_gains(
     rng: np.random.Generator,
 ) -> list[Array]:
     """Held-out gains over the plain fit, once that is windowed and normalised too."""
+    wide = NormalMixture.fit_normal(folds[0].points, folds[0].weights)
+    wide = wide.widened(1 + 1 / folds[0].dimensions)
+    probe = wide.sample(20_000, rng)
+    log_spacing = -wide.log_density(probe)
     gains = []
     for plain, fit, score, fold in zip(overall.fits, local.fits, local.scores, folds, strict=True):
-        probe = fit.sample(20_000, rng)
-        ratios = plain.log_density(probe) + window.log_density(probe) - fit.log_density(probe)
-        log_mass = logsumexp(ratios) - np.log(len(probe))
+        # The local fit's mass is 1, so dividing by its estimate cancels most of the noise.
+        log_mass = logsumexp(plain.log_density(probe) + window.log_density(probe) + log_spacing)
+        log_mass -= logsumexp(fit.log_density(probe) + log_spacing)
         windowed = plain.log_density(fold.points) + window.log_density(fold.points) - log_mass
         gains.append(score - windowed)
     return gains
 
 
-def _is_clear(gains: list[Array], folds: list[Sample]) -> bool:
+def _is_clear(gains: list[Array], folds: list[Sample], margin: float = CLEAR_GAIN) -> bool:
     weights = np.concatenate([fold.weights for fold in folds]) / 2
     blocks = np.concatenate([fold.blocks for fold in folds])
     # One far point must not decide it, nor drown a real gain in noise.
     pooled = np.nan_to_num(np.concatenate(gains)).clip(-5, 5)
     mean = weights @ pooled
     error = np.linalg.norm(np.bincount(blocks, weights * (pooled - mean)))
-    return bool(mean > max(CLEAR_GAIN * error, LEAST_GAIN))
+    return bool(mean > max(margin * error, LEAST_GAIN))

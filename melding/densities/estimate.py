@@ -10,8 +10,7 @@ from scipy.special import logsumexp
 
 from melding.arrays import Array, LogDensity, normalised
 from melding.densities.automatic import Automatic, continued, parameter_count
-from melding.densities.kde import KDE
-from melding.densities.parametric import Exact, Mixture
+from melding.densities.parametric import Exact
 from melding.densities.sample import Density, Estimator, Sample, radius, window_over, within
 from melding.densities.weighted import Weighted, WindowedDensity
 from melding.support import Support
@@ -80,11 +79,6 @@ class Estimate:
     @property
     def method(self) -> str:
         return repr(self.estimator).replace("inner=", "") + (", tilted" if self.base else "")
-
-    @property
-    def is_irregular(self) -> bool:
-        """Whether it took more than one bump to fit."""
-        return isinstance(getattr(self.estimator, "inner", self.estimator), Mixture | KDE)
 
     def serves(self, region: Array) -> bool:
         return within(self.sample.window, self.scale.to_real(region))

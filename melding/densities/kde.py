@@ -47,10 +47,6 @@ class KernelDensity:
         binned = white.shape[1] in HALF_WIDTH
         return self.kernel.log_peaks[0] + (self._binned(white) if binned else self._summed(white))
 
-    def sample(self, size: int, rng: np.random.Generator) -> Array:
-        centres = self.centres[rng.choice(len(self.weights), size, p=self.weights)]
-        return self.kernel.sample(size, rng) + centres @ self.kernel.roots[0].T
-
     def _summed(self, white: Array) -> Array:
         offsets = np.log(self.weights) - (self.centres**2).sum(axis=1) / 2
         chunks = np.array_split(white, 1 + len(white) // 512)

@@ -74,12 +74,6 @@ class PowerNormal:
         warped, log_slopes = _yeo_johnson((points - self.mean) / self.unit, self.powers)
         return self.normal.log_density(warped) + log_slopes.sum(axis=1) - np.log(self.unit).sum()
 
-    def sample(self, size: int, rng: np.random.Generator) -> Array:
-        warped = self.normal.sample(size, rng)
-        powers = np.where(warped >= 0, self.powers, 2 - self.powers)
-        points = np.sign(warped) * np.expm1(np.log1p(powers * np.abs(warped)) / powers)
-        return self.mean + self.unit * points
-
 
 def _yeo_johnson(points: Array, powers: Array) -> tuple[Array, Array]:
     """The transform and its log slope. SciPy's takes only one power, and no weights."""
@@ -98,7 +92,7 @@ class Mixture:
     def fit(self, sample: Sample, rng: np.random.Generator) -> NormalMixture:
         overall = NormalMixture.fit_normal(sample.points, sample.weights)
         # scikit-learn takes no weights. Twice the effective size loses little to resampling.
-        size = int(np.clip(2 * sample.effective, 200, 40_000))
+        size = int(np.clip(2 * sample.effective, 200, 20_000))
         even = np.ptp(sample.weights) < 1e-15 and len(sample.points) <= 2 * size
         chosen = sample.points if even else sample.points[resample(sample.weights, size, rng)]
         root, whitener = overall.roots[0], overall.whiteners[0]

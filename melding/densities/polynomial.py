@@ -29,15 +29,15 @@ class Polynomial:
         """``reach`` is how far it holds, as a multiple of the points' own extent."""
         frame = NormalMixture.fit_normal(points)
         radius = reach * float(np.quantile(frame.distance(points), 0.999))
-        blank = cls(frame, radius, _terms(points.shape[1], degree), np.empty(0))
-        design = blank._design(points)
+        blank = cls(frame, radius, monomials(points.shape[1], degree), np.empty(0))
+        design = blank.design(points)
         norms = np.linalg.norm(design, axis=0)
         design /= norms
         gram = design.T @ design + 1e-12 * np.eye(len(norms))
         solution = linalg.cho_solve(linalg.cho_factor(gram), design.T @ values)
         return cls(frame, radius, blank.terms, (solution.T / norms).T)
 
-    def _design(self, points: Array) -> Array:
+    def design(self, points: Array) -> Array:
         sd = np.sqrt(np.diag(self.frame.covariances[0]))
         standard = (self.frame.clamp(points, self.radius)[0] - self.frame.means[0]) / sd
         padded = np.vstack([np.ones(len(points)), standard.T])
@@ -49,13 +49,13 @@ class Polynomial:
 
     def __call__(self, points: Array) -> Array:
         chunks = np.array_split(points, 1 + len(points) * len(self.terms) // 4_000_000)
-        return np.concatenate([self._design(chunk) @ self.coefficients for chunk in chunks])
+        return np.concatenate([self.design(chunk) @ self.coefficients for chunk in chunks])
 
     def covers(self, points: Array) -> Array:
         return self.frame.distance(points) <= self.radius
 
 
-def _terms(dimensions: int, degree: int) -> Array:
+def monomials(dimensions: int, degree: int) -> Array:
     """Every monomial up to the degree; if they are too many, only squares mix coordinates."""
     mixed = degree if math.comb(dimensions + degree, degree) <= MOST_MIXED_TERMS else 2
     terms = list(itertools.combinations_with_replacement(range(dimensions + 1), mixed))

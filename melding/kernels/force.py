@@ -22,12 +22,15 @@ class Force:
         self.scale[coordinates] = np.maximum(recent[:, coordinates].std(axis=0), 1e-12)
         self.exact: dict[int, Term] = {}
         self.differenced: list[Term] = []
+        self.absorbed: list[int] = []
         self.offset, self.curvature = np.zeros(size), np.zeros((size, size))
         for number in population.touching(coordinates):
             term = population.terms[number]
             if term.gradient is not None:
                 self.exact[number] = term
-            elif not self._absorb(term, recent):
+            elif self._absorb(term, recent):
+                self.absorbed.append(number)
+            else:
                 self.differenced.append(term)
         self.curved = np.flatnonzero(self.curvature.any(axis=1))
         self.curvature = self.curvature[self.curved]
@@ -50,9 +53,16 @@ class Force:
         self.curvature[np.ix_(own, own)] += curvature
         return True
 
+    def _quadratic(self, states: Array) -> Array:
+        return self.offset + states[:, self.curved] @ self.curvature
+
+    def quadratic_change(self, start: Array, end: Array) -> Array:
+        """How much the absorbed terms would change, were they the quadratic."""
+        return (self._quadratic((start + end) / 2) * (end - start)).sum(axis=1)
+
     def __call__(self, states: Array) -> tuple[Array, dict[int, Array]]:
         """The force on the moving coordinates, and the terms' values that came with it."""
-        force = self.offset + states[:, self.curved] @ self.curvature
+        force = self._quadratic(states)
         values = {}
         for number, term in self.exact.items():
             assert term.gradient is not None

@@ -17,9 +17,11 @@ class Hamiltonian:
         self.coordinates = coordinates
         self.step_size = 0.5 / len(coordinates) ** 0.25
         self.duration = 1.5
+        self.blown = 0.0
         self.transitions = self.divergences = 0
 
     def adapt(self, population: Population, recent: Array, rng: np.random.Generator) -> None:
+        recent = recent[:, : population.states.shape[1]]
         self.terms = population.touching(self.coordinates)
         self.force = Force(population, self.coordinates, recent)
         sample = recent[:: max(1, len(recent) // (256 + 8 * len(self.coordinates)))]
@@ -28,6 +30,14 @@ class Hamiltonian:
         if 0 < still.shape[1] < len(sample) / 4:
             positions = positions - still @ slopes(still, positions)
         self.root = _metric_root(positions, self.force(sample)[0])
+        white = (
+            positions / self.root
+            if self.root.ndim == 1
+            else np.linalg.solve(self.root, positions.T).T
+        )
+        # A quarter turn along the widest direction, less what sampling noise adds to its width.
+        noise = 1 + np.sqrt(white.shape[1] / len(white))
+        self.longest = max(1.6, 1.8 * np.sqrt(np.linalg.eigvalsh(moments(white)[1])[-1]) / noise)
         self.transitions = self.divergences = 0
 
     def _apply(self, vectors: Array, transpose: bool = False) -> Array:
@@ -37,42 +47,51 @@ class Hamiltonian:
 
     def step(self, population: Population, rng: np.random.Generator, tuning: bool) -> None:
         chains = len(population)
-        # An occasional short step lets a chain enter, and leave, a tight corner.
-        shrink = np.where(rng.random(chains) < 0.1, 10 ** rng.uniform(-2, 0, chains), 1.0)
-        step = (self.step_size * shrink * rng.uniform(0.7, 1.3, chains))[:, None]
-        count = min(MAX_STEPS, 1 + int(self.duration * rng.uniform(0.4, 1.4) / self.step_size))
-        states = population.states.copy()
+        # Where some trajectories blow up there is a tight corner, and occasional finer steps let
+        # chains enter and leave it.
+        finer = (
+            rng.choice([1, 4, 16], p=[0.83, 0.15, 0.02]) if self.blown > 0.002 and not tuning else 1
+        )
+        shrink = np.where(rng.random(chains) < 0.05, 10 ** rng.uniform(-2, 0, chains), 1.0)
+        step = (self.step_size / finer * shrink * rng.uniform(0.7, 1.3, chains))[:, None]
+        duration = self.duration * rng.uniform(0.4, 1.4)
+        count = min(MAX_STEPS, 1 + int(duration * finer / self.step_size))
+        origin, states = population.states.copy(), population.states.copy()
         start = momentum = rng.standard_normal((chains, len(self.coordinates)))
-        travelled = np.zeros_like(start)
         force = self._apply(self.force(states)[0])
-        for taken in range(count):
+        for _ in range(count):
             momentum = momentum + step / 2 * force
-            travelled += step * momentum
             states[:, self.coordinates] += self._apply(step * momentum, transpose=True)
             force, known = self.force(states)
             force = self._apply(force)
             momentum = momentum + step / 2 * force
-            kinetic = ((start**2).sum(axis=1) - (momentum**2).sum(axis=1)) / 2
-            if tuning and taken == 0:
-                first_ratio = kinetic + sum(
-                    (known[n] if n in known else population.terms[n].at(states))
-                    - population.values[n]
-                    for n in self.terms
-                )
+        kinetic = ((start**2).sum(axis=1) - (momentum**2).sum(axis=1)) / 2
+        if tuning:
+            known |= {n: population.terms[n].at(states) for n in self.force.absorbed}
+            actual = sum(known[n] - population.values[n] for n in self.force.absorbed)
+            misfit = actual - self.force.quadratic_change(origin, states)
         _, log_ratio = population.metropolis(
             self.coordinates, states[:, self.coordinates], self.terms, kinetic, rng, known
         )
         self.transitions += chains
         self.divergences += int(np.count_nonzero((log_ratio < -1000) & np.isfinite(log_ratio)))
         if tuning:
-            onward = np.mean((travelled * momentum).sum(axis=1) > 0)
-            self._tune(_acceptance(first_ratio), _acceptance(log_ratio), onward)
+            self._tune(log_ratio, misfit)
 
-    def _tune(self, first_acceptance: float, acceptance: float, onward: float) -> None:
-        """The first step's error sets the step size. Walls and U-turns set the duration."""
-        self.step_size *= np.exp(np.clip(min(first_acceptance - 0.87, acceptance - 0.6), -0.5, 0.2))
-        self.duration *= np.exp(0.4 * min(onward - 0.8, acceptance - 0.7))
-        self.duration = float(np.clip(self.duration, self.step_size, self.step_size * MAX_STEPS))
+    def _tune(self, log_ratio: Array, misfit: Array) -> None:
+        """Integration error sets the step size.
+
+        Walls and a misfitted force, which smaller steps cannot mend, shorten the duration.
+        """
+        finite = np.isfinite(log_ratio)
+        accuracy = _acceptance((log_ratio - misfit)[finite]) if finite.any() else 0.0
+        self.blown += 0.03 * (np.mean(~(log_ratio - misfit > -10)) - self.blown)
+        passage = _acceptance(np.where(finite, misfit, -np.inf))
+        self.step_size *= np.exp(0.7 * min(accuracy - 0.88, passage - 0.6))
+        self.duration *= np.exp(0.5 * (passage - 0.65))
+        self.step_size = min(self.step_size, self.longest)
+        limit = min(self.longest, self.step_size * MAX_STEPS)
+        self.duration = float(np.clip(self.duration, self.step_size, limit))
 
 
 def _acceptance(log_ratio: Array) -> float:

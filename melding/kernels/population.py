@@ -11,6 +11,7 @@ from melding.kernels.jumps import IntegerWalk, Jump
 from melding.kernels.target import Population
 
 CHAINS = 64
+WALKERS = 4
 WINDOWS = (8, 8, 16, 32)
 
 
@@ -37,7 +38,7 @@ class Sampler:
         """``population`` holds candidate starts, any number of them with a finite density."""
         self.population, self.moves, self.rng = population, moves, rng
         self.thin = 1
-        self.sweeps = 0
+        self.sweeps = 0  # over all chains
         self.rows = np.empty((0, 0, 0))
 
     @property
@@ -68,13 +69,23 @@ class Sampler:
         self._run(12, 1, tuning=True)
 
     def draw(self, length: int) -> None:
-        """Store ``length`` new draws of each chain."""
-        self.rows = self._run(length, self.thin)
+        """Store at least ``length`` draws of each chain."""
+        self.rows = self._run(length + -length % WALKERS, self.thin)
 
     def lengthen(self) -> None:
-        """Run as long again, and keep every other draw."""
-        length = self.rows.shape[1]
-        self.rows = np.concatenate([self.rows, self._run(length, self.thin)], axis=1)[:, 1::2]
+        """Do as much work again, and keep every other draw.
+
+        Python's overhead is per sweep, so each chain goes on as several walkers, from states that
+        it passed through. Their draws still count as that one chain's.
+        """
+        chains, length, width = self.rows.shape
+        if len(self.population) == chains:
+            gap = length // WALKERS
+            starts = self.rows[:, gap - 1 :: gap].reshape(-1, width)
+            states, held = np.hsplit(starts, [self.population.states.shape[1]])
+            self.population = Population(self.population.terms, states, held.astype(int))
+        more = self._run(length // WALKERS, self.thin).reshape(self.rows.shape)
+        self.rows = np.concatenate([self.rows, more], axis=1)[:, 1::2]
         self.thin *= 2
 
     def draw_until(self, length: int, efficiency: float, most_thin: int = 64) -> None:
@@ -82,12 +93,6 @@ class Sampler:
         self.draw(length)
         while self.thin < most_thin and _efficiency(self.states) < efficiency:
             self.lengthen()
-
-    def restart(self) -> None:
-        """Tune afresh from the stored draws, and discard them."""
-        self._adapt(self.rows[:, :: max(1, self.rows.shape[1] // 40)])
-        self._run(16, 1, tuning=True)
-        self.draw(self.rows.shape[1])
 
     def _adapt(self, rows: Array) -> None:
         with np.errstate(all="ignore"):
@@ -104,7 +109,7 @@ class Sampler:
                     for move in self.moves:
                         move.step(population, self.rng, tuning)
                 rows[:, row, :size], rows[:, row, size:] = population.states, population.held
-        self.sweeps += length * thin
+        self.sweeps += len(population) * length * thin
         return rows
 
     def _replace_stragglers(self) -> Array:

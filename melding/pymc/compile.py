@@ -12,9 +12,12 @@ import pytensor
 import pytensor.tensor as pt
 from numba import types
 from pytensor.compile.mode import Mode
+from pytensor.compile.ops import ViewOp
 from pytensor.graph import rewrite_graph, vectorize_graph
 from pytensor.graph.op import HasInnerGraph
+from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.traversal import applys_between
+from pytensor.tensor.basic import Join
 from pytensor.tensor.blockwise import Blockwise
 
 from melding.arrays import Array
@@ -42,7 +45,7 @@ def function(inputs: Sequence[Any], outputs: Any, mode: Any = NUMPY_MODE) -> Any
 
 
 def flattened(parts: Sequence[Any]) -> Any:
-    return pt.concatenate([pt.zeros(0), *(part.ravel().astype("float64") for part in parts)])
+    return pt.concatenate([part.ravel().astype("float64") for part in parts] or [pt.zeros(0)])
 
 
 def batched(vector: Any, outputs: Sequence[Any]) -> Callable[[Array], list[Array]]:
@@ -51,26 +54,20 @@ def batched(vector: Any, outputs: Sequence[Any]) -> Callable[[Array], list[Array
     NumPy needs no compilation, so it does the work unless some step would loop in Python.
     """
     rows = pt.tensor(shape=(None, vector.type.shape[0]), dtype="float64")
-    try:
-        with COMPILING:
-            together = vectorize_graph(list(outputs), {vector: rows})
-        loops = any(map(_loops_in_python, applys_between([rows], together)))
-    except (NotImplementedError, TypeError, ValueError):
-        loops = True
-    compiled = function([vector], outputs, "NUMBA") if loops else function([rows], together)
-    constant = [
-        not loops and new.ndim == old.ndim
-        for new, old in zip(outputs if loops else together, outputs, strict=True)
-    ]
+    together = _vectorised(vector, rows, outputs)
+    if together is None:
+        compiled = function([vector], outputs, "NUMBA")
+    else:
+        compiled = function([rows], together)
     chunk = max(64, CHUNK_VALUES // max(vector.type.shape[0], 8))
     running = threading.Lock()  # a PyTensor function keeps its working arrays between calls
 
     def evaluate(part: Array) -> list[Array]:
-        if loops:
+        if together is None:
             return list(map(np.array, zip(*map(compiled.vm.jit_fn, part), strict=True)))
         return [
-            np.broadcast_to(value, (len(part), *value.shape[not fixed :]))
-            for value, fixed in zip(map(np.asarray, compiled(part)), constant, strict=True)
+            np.broadcast_to(value, (len(part), *value.shape[value.ndim - output.ndim :]))
+            for value, output in zip(map(np.asarray, compiled(part)), outputs, strict=True)
         ]
 
     def run(matrix: Array) -> list[Array]:
@@ -80,6 +77,34 @@ def batched(vector: Any, outputs: Sequence[Any]) -> Callable[[Array], list[Array
         return list(map(np.concatenate, zip(*parts, strict=True)))
 
     return run
+
+
+def _vectorised(vector: Any, rows: Any, outputs: Sequence[Any]) -> list[Any] | None:
+    with COMPILING:
+        try:
+            together = vectorize_graph(list(outputs), {vector: rows})
+        except (NotImplementedError, TypeError, ValueError):
+            return None
+        for include in ([], ["canonicalize", "specialize"]):
+            together = rewrite_graph(together, include, custom_rewrite=dfs_rewriter(_unloop))
+            if not any(map(_loops_in_python, applys_between([rows], together))):
+                return together
+    return None
+
+
+@node_rewriter([Blockwise])
+def _unloop(_: Any, node: Any) -> list[Any] | None:
+    """PyTensor loops over views, and over concatenations in which only some parts vary by row."""
+    if isinstance(node.op.core_op, ViewOp):
+        return node.inputs
+    if not isinstance(node.op.core_op, Join):
+        return None
+    leading = node.op.batch_ndim(node)
+    batch = pt.extra_ops.broadcast_shape(
+        *(tuple(part.shape)[:leading] for part in node.inputs), arrays_are_shapes=True
+    )
+    parts = [pt.broadcast_to(p, (*batch, *tuple(p.shape)[leading:])) for p in node.inputs]
+    return [pt.concatenate(parts, node.op.core_op.axis + leading)]
 
 
 def _loops_in_python(node: Any) -> bool:

@@ -80,7 +80,7 @@ def _stages(outcome: Outcome) -> xr.Dataset:
         rows[supplied.submodel] |= vars(checks.check_supply(stage, number))
     rows["::stage two"] = {
         "role": "meld",
-        "draws": stage.sampler.sweeps * len(stage.sampler.rows),
+        "draws": stage.sampler.sweeps,
         "ess": outcome.shared.ess(outcome.shared.stage_two).min(),
         "r_hat": outcome.r_hat.max(),
         "divergent": stage.sampler.divergent,

@@ -34,7 +34,7 @@ def explore(
         population, free_moves(continuous, np.flatnonzero(density.integer), jumping), rng
     )
     # Python's overhead is per sweep, so long runs take more chains.
-    chains = CHAINS * int(np.clip(size // (200 * CHAINS), 1, 8))
+    chains = CHAINS * int(np.clip(size // (200 * CHAINS), 1, 4))
     sampler.warm_up(chains)
     sampler.draw_until(max(size // chains, 64), efficiency=0.25, most_thin=16)
     states = sampler.states

@@ -72,12 +72,13 @@ class Outcome:
         worst = 0.0
         for budget, target in self.budgets:
             allowed = budget.variance / target
-            room = np.maximum(0.95 * allowed - budget.stage_one, 0.45 * allowed)
+            room = 0.97 * allowed - budget.stage_one
+            room = np.where(room > 0.3 * allowed, room, 0.45 * allowed)
             room = np.maximum(room, np.minimum(budget.stage_one / 8, 2 * allowed))
             worst = max(worst, float(np.max(budget.stage_two / np.maximum(room, 1e-300))))
         return worst
 
-    def stage_one_shortfall(self, fixed: set[Key]) -> dict[Key, float]:
+    def stage_one_shortfall(self, fixed: set[Key], patience: float) -> dict[Key, float]:
         """How many times more draws each earlier step needs, of those that can give more."""
         factors: dict[Key, float] = {}
         for budget, target in self.budgets:
@@ -85,13 +86,13 @@ class Outcome:
             shares = {k: np.maximum(v, 0) for k, v in budget.earlier.items() if k not in fixed}
             growable = np.maximum(sum(budget.earlier[key] for key in shares), 0)
             stuck = np.maximum(budget.stage_one - growable, 0)
-            room = np.maximum(allowed - budget.stage_two - stuck, 0.3 * allowed)
-            room = np.maximum(room, stuck / 4)
-            short = (budget.total > allowed) & (growable > room)
+            stage_two = np.minimum(budget.stage_two, 0.45 * allowed)
+            room = np.maximum(allowed - stage_two - stuck, np.maximum(0.3 * allowed, stuck / 4))
+            short = growable > patience * room
             if not short.any():
                 continue
             # Stage two's own error varies from run to run, so leave it room.
-            room = np.minimum(room, np.maximum(0.6 * allowed, stuck / 4))
+            room = np.minimum(room, np.maximum(0.5 * allowed, stuck / 4))
             for key, factor in _allocate(shares, 0.85 * room, short).items():
                 factors[key] = max(factors.get(key, 1.0), factor)
         return factors
@@ -105,7 +106,7 @@ def _allocate(shares: dict[Key, Array], room: Array, short: Array) -> dict[Key, 
         key: float(np.max(shares[key][short] * total / (claim + 1e-300) / room[short]))
         for key, claim in claims.items()
     }
-    return {key: factor for key, factor in factors.items() if factor > 1}
+    return {key: factor for key, factor in factors.items() if factor > 1.15}
 
 
 class Run:
@@ -123,10 +124,13 @@ class Run:
             stage = self._start()
             if not last and self._repair_reach(stage):
                 continue
-            outcome = self._lengthen(stage)
-            if last or not (
-                stage.sampler.thin > 1 and self._repair_reach(stage) or self._add_draws(outcome)
-            ):
+            # A short run is enough to see a large shortfall in stage one, and saves a long one.
+            outcome = self._lengthen(Outcome(stage), most_thin=4)
+            if not last and self._add_draws(outcome, patience=1.5):
+                continue
+            outcome = self._lengthen(outcome, MAX_THIN)
+            lengthened = stage.sampler.thin > 1
+            if last or not (lengthened and self._repair_reach(stage) or self._add_draws(outcome)):
                 break
         return outcome
 
@@ -219,21 +223,20 @@ class Run:
             return True
         return one.grow(dict.fromkeys(uncovered, 8.0), self.region) or moved
 
-    def _lengthen(self, stage: StageTwo) -> Outcome:
-        sampler, outcome = stage.sampler, Outcome(stage)
+    def _lengthen(self, outcome: Outcome, most_thin: int) -> Outcome:
+        stage, sampler = outcome.stage, outcome.stage.sampler
         history = [outcome.stage_two_shortfall()]
-        while history[-1] > 1 and sampler.thin < MAX_THIN:
+        while history[-1] > 1 and sampler.thin < most_thin:
             if len(history) > 3 and history[-1] > 0.7 * history[-4]:
                 break  # The chains are stuck apart, and running on does not help.
             progress.mover()(0.3 + 0.7 / history[-1])
-            doublings = int(np.clip(np.log2(history[-1]), 1, 2))
-            for _ in range(doublings):
+            for _ in range(1 + (history[-1] > 2.5)):
                 sampler.lengthen()
             outcome = Outcome(stage)
             history.append(outcome.stage_two_shortfall())
         return outcome
 
-    def _add_draws(self, outcome: Outcome) -> bool:
+    def _add_draws(self, outcome: Outcome, patience: float = 1.0) -> bool:
         one = self.stage_one
         if any(fit_complaint(one, name) for name in relied_on(self.plan)):
             return False
@@ -242,9 +245,11 @@ class Run:
         fixed = {key for key in earlier if key not in one.draws or one.is_fixed(key)}
         if ess >= ENOUGH_FROM_GIVEN:
             fixed |= set(filter(one.is_given, earlier))
-        if one.grow(outcome.stage_one_shortfall(fixed), self.region):
+        if one.grow(outcome.stage_one_shortfall(fixed, patience), self.region):
             self._plan()
             return True
+        if patience > 1:
+            return False
         worn = [
             name
             for name in self.plan.named(Role.SUPPLIER)

@@ -10,9 +10,10 @@ from functools import partial
 import numpy as np
 
 from melding import convergence
-from melding.arrays import Array
+from melding.arrays import Array, normalised
 from melding.densities import Automatic, Estimator
-from melding.densities.estimate import Estimate, Weighed
+from melding.densities.estimate import Estimate, Weighed, spread_to_real
+from melding.densities.sample import window_over
 from melding.densities.strata import Stratified, coarse_columns, estimate_density
 from melding.errors import UnreliableResult
 from melding.graph import Graph
@@ -25,8 +26,9 @@ CHAINS = 4
 FIRST_DRAWS = 1000  # per chain
 FIRST_PRIOR_DRAWS = 50_000
 FIRST_TILTED_DRAWS = 50_000
+WANTED_NEARBY = 12_000  # effective prior draws near the meld
 MOST_DRAWS = 500_000
-MOST_PRIOR_DRAWS = 4_000_000
+MOST_PRIOR_DRAWS = 2_000_000
 MOST_VALUES = 40_000_000  # held for one sub-model
 MOST_TILTS = 5
 RETRY_DIVERGENT = 0.01
@@ -144,11 +146,7 @@ class StageOne:
             size = min(wanted, most)
             if self.is_fixed(key):
                 continue
-            if (
-                draws.base is None
-                and self.can_tilt(key)
-                and self._gains_by_tilt(key, wanted > most)
-            ):
+            if draws.base is None and self.can_tilt(key) and wanted > most and self._is_sparse(key):
                 self._tilts[key] += 1
                 tasks[key] = self._tilted(key, region, FIRST_TILTED_DRAWS)
             elif size < 1.2 * len(draws):
@@ -161,15 +159,12 @@ class StageOne:
         self._run(tasks, add=True)
         return bool(tasks)
 
-    def _gains_by_tilt(self, key: Key, exhausted: bool) -> bool:
-        """Whether a tilted refit would beat drawing more."""
+    def _is_sparse(self, key: Key) -> bool:
+        """Whether so few draws land where they are needed that a tilt beats drawing more."""
         estimate = self._estimates.get(key)
         if not isinstance(estimate, Estimate):
-            return exhausted and key.posterior
-        # A tilt takes the known shape out, and leaves a simple fit where a mixture struggled.
-        if estimate.is_irregular and self._source(key).density(not key.posterior).size <= 20:
-            return not self._source(key).costly
-        return exhausted and estimate.sample.in_window[0].effective < 1e-3 * len(self.draws[key])
+            return key.posterior
+        return estimate.sample.in_window[0].effective < 1e-3 * len(self.draws[key])
 
     def marginals(self, keys: Iterable[Key], region: Array) -> dict[Key, Marginal]:
         """Each density, exact or else fitted to be accurate at the points of ``region``."""
@@ -185,7 +180,17 @@ class StageOne:
             else:
                 missing[key] = self._fresh(key, FIRST_PRIOR_DRAWS)
         self._run(missing)
+        # Cheaper now than after a run of stage two has shown the lack.
+        lacks = {key: WANTED_NEARBY / self._nearby(key, region) for key in missing}
+        self.grow({key: lack for key, lack in lacks.items() if 1.5 < lack < 20}, region)
         return {key: exact or self._estimated(key, region) for key, exact in found.items()}
+
+    def _nearby(self, key: Key, region: Array) -> float:
+        draws, support = self.draws[key], self._source(key).support[self._local(key)]
+        rng = self.runner.rng("nearby")
+        window = window_over(spread_to_real(support, region[:, key.columns], rng))
+        closeness = window.log_density(spread_to_real(support, draws.shared, rng))
+        return max(draws.effective(normalised(draws.log_weight + closeness)), 1.0)
 
     def serves(self, key: Key, region: Array) -> bool:
         """Whether the density at hand was fitted for a region like this one."""
