@@ -12,7 +12,8 @@ from pytensor.graph import clone_replace
 
 from melding.arrays import Array
 from melding.errors import SpecificationError
-from melding.pymc.compile import Compiled, batched, flattened
+from melding.pymc.compile import batched, flattened
+from melding.pymc.machine import Compiled
 from melding.pymc.snapshot import Snapshot
 from melding.sources.base import Draws, StateDensity
 from melding.sources.explore import density_term, explore

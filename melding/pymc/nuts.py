@@ -11,7 +11,7 @@ from nutpie.compile_pymc import CompiledPyMCModel
 
 from melding import progress
 from melding.arrays import Array
-from melding.pymc.compile import Compiled
+from melding.pymc.machine import Compiled, nutpie_callback
 
 TARGET_ACCEPT = (0.8, 0.95, 0.99)  # by level of caution
 TUNE = (400, 1000, 2000)
@@ -38,12 +38,12 @@ def nuts(
     size, move = density.size, progress.mover()
     model = CompiledPyMCModel(
         dims={},
-        compiled_logp_func=density.cfunc,
+        compiled_logp_func=nutpie_callback,
         compiled_expand_func=_copy,
         initial_point_func=lambda seed: starts[seed % len(starts)].copy(),
         shared_data={},
         shared_var_keys={},
-        user_data=np.zeros(1),
+        user_data=density.address,
         n_expanded=size,
         shape_info=(["state"], [slice(size)], [(size,)]),
         logp_func=None,

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -117,17 +117,30 @@ class PyMCSource(Rebuilt, StatedSource):
         context = f"Sub-model {self.name!r}: the prior"
         return PriorPart(context, self.snapshot, expressions, columns, self.snapshot.potentials)
 
+    def _reader(self, named: list[Any]) -> Callable[[Array], Variables]:
+        expand = batched(self.snapshot.state, self.snapshot.of_state(named))
+        return lambda states: {
+            variable.name: (self.snapshot.layout(variable.name, values.shape[1:]), values)
+            for variable, values in zip(named, expand(states), strict=True)
+        }
+
     @cached_property
-    def _expand(self) -> tuple[list[str], Any]:
+    def _read_all(self) -> Callable[[Array], Variables]:
+        return self._reader(self.snapshot.free + self.snapshot.deterministics)
+
+    @cached_property
+    def _read_scalars(self) -> Callable[[Array], Variables]:
         named = self.snapshot.free + self.snapshot.deterministics
-        return [v.name for v in named], batched(self.snapshot.state, self.snapshot.of_state(named))
+        scalars = [variable for variable in named if not variable.ndim]
+        return self._read_all if len(scalars) == len(named) else self._reader(scalars)
 
     def variables(self, states: Array) -> Variables:
-        names, expand = self._expand
-        return {
-            name: (self.snapshot.layout(name, values.shape[1:]), values)
-            for name, values in zip(names, expand(states), strict=True)
-        }
+        return self._read_all(states)
+
+    def scalars(self, states: Array) -> Variables:
+        if all(v.ndim for v in self.snapshot.free + self.snapshot.deterministics):
+            return {}
+        return self._read_scalars(states)
 
     @cached_property
     def _parts(self) -> dict[tuple[int, ...], PriorPart]:

@@ -28,10 +28,15 @@ def own_name(submodel: str, variable: str) -> str:
 
 def posterior_and_error(outcome: Outcome, settings: Settings) -> tuple[xr.Dataset, xr.Dataset]:
     stage = outcome.stage
-    named = [(None, n, v) for n, v in shared_variables(stage.graph, stage.points).items()]
+    named = [("", n, v) for n, v in shared_variables(stage.graph, stage.points).items()]
     for owner, attached in outcome.attached.items():
-        named += [(owner, own_name(owner, n), v) for n, v in attached.variables.items()]  # type: ignore[misc]
+        named += [(owner, own_name(owner, n), v) for n, v in attached.variables.items()]
     rows = returned_rows(len(stage.points), settings)
+    uses = {
+        owner: outcome.errors.use(owner, attached.index)
+        for owner, attached in outcome.attached.items()
+        if attached.index is not None
+    }
     axes = Axes({name for _, name, _ in named})
     posterior, errors = {}, {}
     for owner, name, (layout, values) in named:
@@ -41,7 +46,9 @@ def posterior_and_error(outcome: Outcome, settings: Settings) -> tuple[xr.Datase
             variances = [
                 # Returning fewer draws than were stored adds the noise of choosing them.
                 budget.total + budget.variance * (1 / rows.size - 1 / len(values))
-                for budget in (outcome.errors.budget(part, owner) for part in _slabs(values))
+                for budget in (
+                    outcome.errors.budget(part, uses.get(owner)) for part in _slabs(values)
+                )
             ]
             errors[name] = dims, np.sqrt(np.concatenate(variances)).reshape(layout.shape)
     sampled = {"chain": np.arange(rows.shape[0]), "draw": np.arange(rows.shape[1])}
@@ -67,7 +74,7 @@ class Axes:
         self.taken = taken | {"chain", "draw"}
         self.coords: dict[str, Array] = {}
 
-    def add(self, owner: str | None, name: str, layout: Layout) -> tuple[str, ...]:
+    def add(self, owner: str, name: str, layout: Layout) -> tuple[str, ...]:
         dims: list[str] = []
         for axis, size in enumerate(layout.shape):
             labels = _storable(layout.labels(axis) or range(size))

@@ -169,6 +169,14 @@ class Source(ABC):
     def variables(self, states: Array) -> Variables:
         """Its named variables in the given states."""
 
+    def scalars(self, states: Array) -> Variables:
+        """The variables that have no axes. Override it if they are much cheaper than the rest."""
+        names = [
+            name for name, (layout, _) in self.variables(states[:1]).items() if not layout.shape
+        ]
+        variables = self.variables(states) if names else {}
+        return {name: variables[name] for name in names}
+
     def own(self, variables: Variables) -> Variables:
         """Without those that are shared whole."""
         whole = {

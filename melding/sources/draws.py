@@ -51,6 +51,11 @@ class DrawsSource(StatedSource):
             name: (layout, values[states]) for name, (layout, values) in self._variables.items()
         }
 
+    def scalars(self, states: Array) -> Variables:
+        # More draws cannot be had, so a few are enough to tell stage two how long to run.
+        few = [(name, pair) for name, pair in self._variables.items() if not pair[0].shape][:32]
+        return {name: (layout, values[states]) for name, (layout, values) in few}
+
     def shifted(self, draws: Draws, index: Array, real: Array, step: Array) -> Variables:
         variables = self.variables(draws.state[index])
         for name, (_, values) in self._variables.items():

@@ -19,29 +19,31 @@ SEARCHED_DIRECTIONS = 3
 @dataclass(frozen=True, eq=False)
 class Attached:
     variables: Variables
-    index: Array | None = None  # the stage-one draw behind each row
+    index: Array | None = None  # for a message, the stage-one draw behind each row
+
+
+def exact_variables(stage: StageTwo, scalars: bool = False) -> dict[str, Variables]:
+    """The own variables of the sub-models that supply or are evaluated."""
+    states = {s.submodel: s.draws.state[stage.held(n)] for n, s in enumerate(stage.supplied)}
+    rows = stage.sampler.states.reshape(-1, stage.sampler.states.shape[2])
+    states |= {name: m.local(rows[:, m.coordinates]) for name, m in stage.evaluated.items()}
+    variables = {}
+    for name, own in states.items():
+        source = stage.graph.sources[name]
+        variables[name] = source.own(source.scalars(own) if scalars else source.variables(own))
+    return variables
 
 
 def attach(stage: StageTwo) -> dict[str, Attached]:
-    graph, attached = stage.graph, {}
-    for number, supplied in enumerate(stage.supplied):
-        index = stage.held(number)
-        variables = graph.sources[supplied.submodel].variables(supplied.draws.state[index])
-        attached[supplied.submodel] = Attached(variables, index)
-    states = stage.sampler.states.reshape(-1, stage.sampler.states.shape[2])
-    for name, model in stage.evaluated.items():
-        local = model.local(states[:, model.coordinates])
-        attached[name] = Attached(graph.sources[name].variables(local))
-    points = stage.points
+    graph, points = stage.graph, stage.points
+    attached = {name: Attached(own) for name, own in exact_variables(stage).items()}
     for name in stage.plan.named(Role.MESSAGE):
         source, draws = graph.sources[name], stage.stage_one.fit(name)
         attached[name] = Attached({})
         if source.own(source.variables(draws.state[:1])):
-            attached[name] = nearby(source, draws, points[:, graph.columns[name]], stage.rng)
-    return {
-        name: Attached(source.own(attached[name].variables), attached[name].index)
-        for name, source in graph.sources.items()
-    }
+            found = nearby(source, draws, points[:, graph.columns[name]], stage.rng)
+            attached[name] = Attached(source.own(found.variables), found.index)
+    return {name: attached[name] for name in graph.sources}
 
 
 def nearby(

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from melding.arrays import Array
 from melding.pooling.rule import Key
-from melding.staged.attach import Attached
 from melding.staged.stage_two import StageTwo
 
 
@@ -34,26 +34,35 @@ class Budget:
             return np.where(error > 0, self.variance / error, np.inf)
 
 
+class Use(NamedTuple):
+    """Matrices that average each half of stage two's draws within blocks of a stage-one fit."""
+
+    key: Key
+    first: sparse.csr_array
+    second: sparse.csr_array
+    inherited: float
+
+
 class ErrorModel:
     """First-order error propagation through one run of stage two."""
 
-    def __init__(self, stage: StageTwo, attached: dict[str, Attached]) -> None:
-        self.chains = len(stage.sampler.rows)
+    def __init__(self, stage: StageTwo) -> None:
+        self.stage_one, self.chains = stage.stage_one, len(stage.sampler.rows)
         points = stage.points
         self.changes: dict[Key, Array] = {}
         for factor in stage.factors:
             for key, change in factor.errors(points[:, factor.columns]).items():
-                self.changes[key] = self.changes.get(key, 0) + change.astype(np.float32)
-        self.supplied = {supplied.submodel for supplied in stage.supplied}
-        self.halves: dict[Key, tuple[sparse.csr_array, sparse.csr_array, float]] = {}
-        for name, own in attached.items():
-            if own.index is not None:
-                draws = stage.stage_one.fit(name)
-                first, second = _block_means(draws.blocks[own.index], draws.blocks[-1] + 1)
-                self.halves[stage.stage_one.key(name)] = first, second, draws.inherited
+                self.changes[key] = self.changes.get(key, 0) + change
+        self.uses = [self.use(s.submodel, stage.held(n)) for n, s in enumerate(stage.supplied)]
 
-    def budget(self, values: Array, owner: str | None = None) -> Budget:
-        """``values`` is (draw, column). ``owner`` names the sub-model whose variables they are."""
+    def use(self, submodel: str, index: Array) -> Use:
+        """``index`` holds the stage-one draw behind each of stage two's."""
+        draws = self.stage_one.fit(submodel)
+        first, second = _block_means(draws.blocks[index], draws.blocks[-1] + 1)
+        return Use(self.stage_one.key(submodel), first, second, draws.inherited)
+
+    def budget(self, values: Array, attached: Use | None = None) -> Budget:
+        """``values`` is (draw, column). ``attached`` is for variables taken from a message."""
         with np.errstate(all="ignore"):
             centred = values - values.mean(axis=0)
             chain_means = centred.reshape(self.chains, -1, values.shape[1]).mean(axis=1)
@@ -64,11 +73,10 @@ class ErrorModel:
             }
             # A block of stage-one draws moves a mean by the deviations of the draws that hold it.
             # Multiplying two independent halves of stage two leaves out stage two's own noise.
-            for key, (first, second, inherited) in self.halves.items():
-                if key.submodel in self.supplied or key.submodel == owner:
-                    blocks = first.shape[0]
-                    product = ((first @ centred) * (second @ centred)).sum(axis=0)
-                    earlier[key] = earlier.get(key, 0) + product * inherited * blocks / (blocks - 1)
+            for key, first, second, inherited in self.uses + [attached] if attached else self.uses:
+                blocks = first.shape[0]
+                product = ((first @ centred) * (second @ centred)).sum(axis=0)
+                earlier[key] = earlier.get(key, 0) + product * inherited * blocks / (blocks - 1)
             stage_two = chain_means.var(axis=0, ddof=1) / self.chains
             return Budget((centred**2).mean(axis=0), stage_two, earlier)
 

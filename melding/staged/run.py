@@ -15,7 +15,7 @@ from melding.plan import Plan, Role, assign_roles
 from melding.pooling.rule import Key
 from melding.sources.base import Source
 from melding.staged import checks
-from melding.staged.attach import Attached, attach
+from melding.staged.attach import Attached, attach, exact_variables
 from melding.staged.error import Budget, ErrorModel
 from melding.staged.overlap import first_region, weights_towards
 from melding.staged.stage_one import StageOne
@@ -51,17 +51,22 @@ class Outcome:
 
     def __init__(self, stage: StageTwo) -> None:
         self.stage = stage
-        self.attached: dict[str, Attached] = attach(stage)
-        self.errors = ErrorModel(stage, self.attached)
+        self.errors = ErrorModel(stage)
         self.shared = self.errors.budget(stage.points)
         self.budgets = [(self.shared, convergence.SHARED_ESS)]
-        for name, own in self.attached.items():
-            scalars = [
-                v for _, v in own.variables.values() if v.ndim == 1 and v.dtype.kind in "fiu"
-            ]
-            if scalars := [values for values in scalars if np.isfinite(values).all()]:
-                budget = self.errors.budget(np.column_stack(scalars), name)
-                self.budgets.append((budget, convergence.OWN_ESS))
+        scalars = [
+            values
+            for own in exact_variables(stage, scalars=True).values()
+            for _, values in own.values()
+            if values.dtype.kind in "fiu" and np.isfinite(values).all()
+        ]
+        if scalars:
+            own_budget = self.errors.budget(np.column_stack(scalars).astype(float))
+            self.budgets.append((own_budget, convergence.OWN_ESS))
+
+    @cached_property
+    def attached(self) -> dict[str, Attached]:
+        return attach(self.stage)
 
     @cached_property
     def r_hat(self) -> Array:
