@@ -1,5 +1,6 @@
 from . import densities as densities
 from . import fitters as fitters
+from . import plots as plots
 from . import pooling as pooling
 from .errors import SpecificationError as SpecificationError
 from .errors import UnreliableResult as UnreliableResult
