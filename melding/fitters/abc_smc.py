@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 from scipy import stats
 
 from ..arrays import effective_count, normalised, resample, slopes
+from ..convergence import LEAST_ESS
 from ..errors import SpecificationError, UnreliableResult
 from .forward import ForwardProblem
 from .problem import Problem, Sample, require_count
@@ -83,6 +84,11 @@ class ABC:
                 "the priors, raise simulations=, or check that the simulator can produce the data."
             )
         weights = normalised(log_weights)
+        if effective_count(weights) < 2 * LEAST_ESS:
+            raise UnreliableResult(
+                f"ABC was left with {effective_count(weights):.0f} effective draws from "
+                f"{budget:,} simulations. Raise simulations=, or give a summary with fewer numbers."
+            )
         # Shift each draw to where it would be had its simulation matched the data exactly.
         adjusted = points - gaps @ slopes(gaps, points, weights)
         # Copies stay adjacent, so that an autocorrelation ESS sees them.
@@ -131,4 +137,7 @@ def _compress(points: np.ndarray, gaps: np.ndarray) -> np.ndarray:
     standard = stats.zscore(points[near])
     targets = stats.zscore(np.hstack([standard, standard**2]))
     centred = features[near] - features[near].mean(axis=0)
-    return features @ np.linalg.lstsq(centred.T @ centred, centred.T @ targets)[0]
+    # Beyond that, the regression could map a wild simulation onto the data by chance.
+    compressed = np.full((len(gaps), targets.shape[1]), np.inf)
+    compressed[near] = features[near] @ np.linalg.lstsq(centred.T @ centred, centred.T @ targets)[0]
+    return compressed

@@ -115,14 +115,14 @@ class ForwardProblem(Problem):
             with np.errstate(all="ignore"):
                 terms = self.noise.log_density(self.observed, predicted, **self._settings(batch))
                 part = self.at_data(terms).sum(axis=1)
-            part[~np.isfinite(self.at_data(predicted)).all(axis=1)] = np.nan
+            part[self._not_finite(predicted)] = np.nan
             self.solver.record(np.isnan(part), errors)
             total[start : start + step] = part
         return total
 
     def outputs_at(self, values: Values, rng: np.random.Generator | None) -> Values:
         outputs, errors = self._solve(values, rng)
-        self.solver.record(~np.isfinite(self.at_data(outputs[PREDICTION])).all(axis=1), errors)
+        self.solver.record(self._not_finite(outputs[PREDICTION]), errors)
         return outputs
 
     def simulate(self, points: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -137,7 +137,7 @@ class ForwardProblem(Problem):
                 )
             with np.errstate(all="ignore"):
                 data = self.noise.draw(rng, data, **self._settings(values))
-        failed = ~np.isfinite(self.at_data(data)).all(axis=1)
+        failed = self._not_finite(data)
         self.solver.record(failed, errors)
         data[failed] = np.nan
         return data
@@ -169,6 +169,10 @@ class ForwardProblem(Problem):
         finer.solver = Solver(finer.call, self.solver.executor)
         return finer
 
+    def _not_finite(self, batch: np.ndarray) -> np.ndarray:
+        finite = np.isfinite(self.at_data(batch))
+        return np.zeros(len(batch), bool) if finite.all() else ~finite.all(axis=1)
+
     def _solve(
         self, values: Values, rng: np.random.Generator | None
     ) -> tuple[Values, list[str | None]]:
@@ -178,7 +182,7 @@ class ForwardProblem(Problem):
             starts = range(0, count, _SEEDED_TOGETHER)
             seeded = [(slice(at, at + _SEEDED_TOGETHER), rng.integers(2**63)) for at in starts]
         else:
-            seeded = [(rows, None) for rows in self.solver.pieces(count, longest=2000)]
+            seeded = [(rows, None) for rows in self.solver.pieces(count, longest=50_000)]
         results = self.solver.map(
             [({name: values[name][rows] for name in self.inputs}, seed) for rows, seed in seeded]
         )

@@ -38,7 +38,9 @@ class _Independent:
     def from_normal(self, z: np.ndarray) -> np.ndarray:
         # The closed forms skip SciPy's 100 microseconds a call, and hold far into the tails.
         if self.family == "norm":
-            return self.median + (self.one_sd_up - self.median) * z
+            value = (self.one_sd_up - self.median) * z
+            value += self.median
+            return value
         if self.family == "uniform":
             return self.lower + (self.upper - self.lower) * special.ndtr(z)
         if self.family == "lognorm":

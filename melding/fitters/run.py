@@ -129,9 +129,10 @@ def _as_tree(values: Values, sample: Sample, problem: Problem, fitter: Fitter) -
         **({"independent": 1} if sample.independent else {}),
         **sample.statistics,
     }
-    posterior = xr.Dataset(variables, attrs=attributes)
-    posterior = posterior.assign_coords({dim: np.arange(n) for dim, n in posterior.sizes.items()})
-    return xr.DataTree.from_dict({"posterior": posterior})
+    coords = {"chain": np.arange(chains), "draw": np.arange(draws)}
+    return xr.DataTree(
+        children={"posterior": xr.DataTree(xr.Dataset(variables, coords, attributes))}
+    )
 
 
 def _require_convergence(sample: Sample, parameters: Values, fitter: str) -> None:

@@ -53,7 +53,7 @@ class Solver:
     def pieces(self, count: int, longest: int) -> list[slice]:
         """Cut a batch so that every worker has something to do."""
         workers = 1 if self.executor is None else getattr(self.executor, "_max_workers", 32)
-        length = int(np.clip(-(-count // workers), 1, longest))
+        length = max(1, min(-(-count // workers), longest))
         return [slice(start, start + length) for start in range(0, count, length)]
 
     def map(self, jobs: Sequence[tuple]) -> list:

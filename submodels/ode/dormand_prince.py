@@ -63,6 +63,9 @@ def solve(
                 for stage in range(7):
                     estimate += _ERROR[stage] * work[stage, i]
                 allowed = atol[member] + rtol * max(abs(state[i]), abs(trial[i]))
+                if state[i] == 0:
+                    # No relative tolerance can be met where an input first fills an empty state.
+                    allowed += 1e-3 * rtol * span * abs(trial[i]) / step
                 error += (step * estimate / allowed) ** 2
             if error <= 1:
                 while written < len(times) and (last or times[written] <= t + step):

@@ -2,5 +2,6 @@
 
 from .dynamics import expected_deaths
 from .models import BrownianR, TwoPhase
+from .simulate import simulate_deaths
 
-__all__ = ["BrownianR", "TwoPhase", "expected_deaths"]
+__all__ = ["BrownianR", "TwoPhase", "expected_deaths", "simulate_deaths"]

@@ -142,8 +142,7 @@ class _DeathsModel(ABC):
         reproduction = np.delete(course, skipped, axis=-1)[..., :days]
         expected = expected_deaths(parameters, reproduction, self.population)
         expected = expected[..., np.maximum(np.arange(days) - self.delay, 0)]
-        median = np.maximum(expected, _FLOOR)
-        reported = noise.LogNormal(None).draw(rng, median, np.sqrt(_log_variance(median)))
+        reported = rng.poisson(expected.clip(0) * rng.lognormal(0, _REPORTING_SD, expected.shape))
         dims = ("chain", "draw", "date")
         return xr.Dataset(
             {

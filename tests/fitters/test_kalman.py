@@ -94,3 +94,25 @@ def test_bad_settings_are_refused(line):
     unknown_sd = ForwardProblem(line.forward, **{**line.model, "noise_sd": stats.halfnorm()})
     with pytest.raises(SpecificationError, match="known sd"):
         fit(unknown_sd, ESMDA())
+
+
+@pytest.mark.parametrize("method", [IterativeEnKF, ESMDA])
+def test_members_lost_at_a_priors_bound_do_not_spoil_the_fit(method, rng):
+    times = np.linspace(0, 100, 30)
+
+    def logistic(p):
+        return p["k"][:, None] / (1 + (p["k"][:, None] / 2 - 1) * np.exp(-np.outer(p["r"], times)))
+
+    problem = ForwardProblem(
+        logistic,
+        prior={"r": stats.lognorm(0.5, scale=0.1), "k": stats.uniform(20, 60)},
+        observed=rng.normal(50 / (1 + 24 * np.exp(-0.1 * times)), 2),
+        noise_sd=2,
+        vectorized=True,
+    )
+    exact = fit(problem, effective_draws=10_000, random_seed=1).posterior
+    for child in rng.spawn(5):
+        rough = fit(problem, method(4000), random_seed=child).posterior
+        for name, draws in exact.items():
+            assert abs(rough[name].mean() - draws.mean()) < 0.15 * draws.std()
+            assert rough[name].std() == pytest.approx(float(draws.std()), rel=0.1)

@@ -68,11 +68,13 @@ def test_a_stiff_system_is_solved():
     np.testing.assert_allclose(solved, exact.y.T, rtol=1e-4)
 
 
-def test_a_brief_dose_between_two_observations_is_not_stepped_over():
+@pytest.mark.parametrize("first", [0, 1])
+def test_a_brief_dose_between_two_observations_is_not_stepped_over(first):
     def dosed(t, y):
         return (1.0 if 60 < t < 61 else 0.0,)
 
-    assert ode.ODE(dosed, initial=[1], times=[50, 100])({})[1] == pytest.approx(2, rel=1e-3)
+    final = ode.ODE(dosed, initial=[first], times=[50, 100])({})[1]
+    assert final == pytest.approx(first + 1, rel=1e-3)
 
 
 def test_a_fit_tightens_a_solver_that_is_too_coarse_for_the_data(rng):
