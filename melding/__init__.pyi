@@ -2,6 +2,8 @@ from . import densities as densities
 from . import fitters as fitters
 from . import plots as plots
 from . import pooling as pooling
+from . import report as report
+from .diagnosis import diagnose as diagnose
 from .errors import SpecificationError as SpecificationError
 from .errors import UnreliableResult as UnreliableResult
 from .files import read_draws as read_draws

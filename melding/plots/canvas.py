@@ -28,6 +28,18 @@ def style(number: int) -> dict[str, Any]:
     return {"color": _COLOURS[place], "linestyle": _DASHES[cycle % len(_DASHES)]}
 
 
+def submodel_style(label: str, number: int, crowded: bool) -> tuple[str, dict[str, Any]]:
+    """A label and a look. Too many sub-models to tell apart are all drawn faintly."""
+    if crowded:
+        return "each sub-model", {"color": FAINT, "linestyle": "-", "lw": 0.7}
+    return label, style(number)
+
+
+def pool_style(number: int) -> dict[str, Any]:
+    cycle, place = divmod(number, len(_DASHES))
+    return {"color": [MELD, FAINT][cycle % 2], "linestyle": _DASHES[place], "lw": 2}
+
+
 def panels(
     count: int, height: float = 2.7, *, total: int = 0, **options: Any
 ) -> tuple[Figure, list[Axes]]:
@@ -52,3 +64,8 @@ def legend(figure: Figure, entries: Iterable[tuple[object, Any]]) -> None:
     named = dict(entries)
     labels = [text(name, 26) for name in named]
     figure.legend(list(named.values()), labels, loc="outside right center", frameon=False)
+
+
+def footnote(figure: Figure, note: str) -> None:
+    width = int(14 * figure.get_figwidth())
+    figure.supxlabel(textwrap.fill(note, width), fontsize=9, color="dimgrey")

@@ -41,7 +41,7 @@ def forest(fits: Mapping[str, xr.DataTree], var_names: Names = None) -> Figure:
     labels = [f"{key} (refused)" if "refused" in fit.attrs else key for key, fit in fits.items()]
     grid[0].set_yticks(range(len(fits)), [canvas.text(label, 30) for label in labels])
     grid[0].set_ylim(len(fits) - 0.4, -0.6)
-    figure.supxlabel("median, 50% and 90% intervals", fontsize=9, color="dimgrey")
+    canvas.footnote(figure, "Medians, with 50% and 90% intervals.")
     return figure
 
 
@@ -58,8 +58,7 @@ def sources(fit: xr.DataTree, var_names: Names = None) -> Figure:
         limits = shown_range(melded[name], list(held.values()))
         for number, submodel in enumerate(own):
             if submodel in held:
-                look = {"color": canvas.FAINT, "lw": 0.7} if crowded else canvas.style(number)
-                label = "each sub-model alone" if crowded else f"{submodel} alone"
+                label, look = canvas.submodel_style(f"{submodel} alone", number, crowded)
                 drawn[label] = density(axes, held[submodel], limits, **look)
         meld_line = density(axes, melded[name], limits, color=canvas.MELD, lw=2.2)
         axes.set(xlabel=canvas.text(name), xlim=limits, yticks=[], ylim=(0, None))

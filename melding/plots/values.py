@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Sequence
 
+import numpy as np
 import xarray as xr
 
 from melding.arrays import Array
 from melding.errors import SpecificationError
+from melding.graph import Graph
 from melding.quantities import unknown_name
 from melding.sources.datasets import load_group, named_variables
 
@@ -46,3 +48,13 @@ def chosen(available: Iterable[str], var_names: Names) -> list[str]:
             raise unknown_name("There is nothing to plot called", name, available)
         found += own
     return list(dict.fromkeys(found))
+
+
+def grid_along(graph: Graph, column: int, low: float, high: float, count: int) -> Array:
+    """Evenly spaced values that the column can take, from a little below to a little above."""
+    margin = 0.05 * (high - low) or 1.0
+    low = max(low - margin, graph.support.lower[column])
+    high = min(high + margin, graph.support.upper[column])
+    if graph.support.integer[column]:
+        return np.arange(np.ceil(low), high + 1e-9, np.ceil((high - low) / count))
+    return low + (np.arange(count) + 0.5) * (high - low) / count
