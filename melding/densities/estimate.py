@@ -59,11 +59,15 @@ class Estimate:
         log_weight = draws.log_weight - (self.base(points) if self.base else 0)
         self.log_mass = float(logsumexp(log_weight) - logsumexp(draws.log_weight))
         window = window_over(spread_to_real(draws.support, region, rng))
+        # Tilted draws end not far past the region, and the window must have faded by then.
+        narrowing = 0.5 if self.base else 1.0
+        window = window.widened(narrowing)
         self.sample = _with_enough_in_window(
             Sample(
                 points, normalised(log_weight), draws.blocks, draws.efficiency, window, self.scale
             )
         )
+        self.window = self.sample.window.widened(1 / narrowing)
         self.rival: Estimator | None = None
         if isinstance(estimator, Automatic):
             estimator, self.rival = estimator.choose(self.sample, rng, windowed=bool(self.base))
@@ -81,14 +85,14 @@ class Estimate:
         return repr(self.estimator).replace("inner=", "") + (", tilted" if self.base else "")
 
     def serves(self, region: Array) -> bool:
-        return within(self.sample.window, self.scale.to_real(region))
+        return within(self.window, self.scale.to_real(region))
 
     def _place(self, values: Array) -> tuple[Array, Array]:
         """Where to evaluate the fit, and what to add to it."""
         points = self.scale.to_real(values)
         offset = self.log_mass - self.scale.log_jacobian(points)
         if self.windowed or not self.falls_away:
-            points, excess = self.sample.window.clamp(points, self.reach)
+            points, excess = self.window.clamp(points, self.reach)
             if self.falls_away:
                 offset -= excess * (self.reach + excess)
         if self.base:

@@ -25,10 +25,9 @@ class Polynomial:
     coefficients: Array  # (term, ...)
 
     @classmethod
-    def fit(cls, points: Array, values: Array, degree: int, reach: float = 1.0) -> Polynomial:
-        """``reach`` is how far it holds, as a multiple of the points' own extent."""
+    def fit(cls, points: Array, values: Array, degree: int) -> Polynomial:
         frame = NormalMixture.fit_normal(points)
-        radius = reach * float(np.quantile(frame.distance(points), 0.999))
+        radius = float(np.quantile(frame.distance(points), 0.999))
         blank = cls(frame, radius, monomials(points.shape[1], degree), np.empty(0))
         design = blank.design(points)
         norms = np.linalg.norm(design, axis=0)
@@ -36,6 +35,25 @@ class Polynomial:
         gram = design.T @ design + 1e-12 * np.eye(len(norms))
         solution = linalg.cho_solve(linalg.cho_factor(gram), design.T @ values)
         return cls(frame, radius, blank.terms, (solution.T / norms).T)
+
+    @classmethod
+    def from_draws(cls, points: Array, tilt_slopes: Array, degree: int) -> Polynomial:
+        """The log density f, up to a constant, of points that were drawn from f times tilts.
+
+        It is fitted by score matching, which needs only the slope of the log tilt at each point.
+        """
+        frame = NormalMixture.fit_normal(points)
+        blank = cls(frame, 1e100, monomials(points.shape[1], degree)[1:], np.empty(0))
+        centre = blank.design(points)
+        gram, pull = 1e-9 * np.eye(len(blank.terms)), np.zeros(len(blank.terms))
+        for axis, offset in enumerate(np.diag(0.01 * np.sqrt(np.diag(frame.covariances[0])))):
+            above, below = blank.design(points + offset), blank.design(points - offset)
+            slope = (above - below) / 2
+            gram += slope.T @ slope
+            pull += (above - 2 * centre + below).sum(axis=0)
+            pull += offset[axis] * tilt_slopes[:, axis] @ slope
+        radius = float(np.quantile(frame.distance(points), 0.98))
+        return cls(frame, radius, blank.terms, np.linalg.solve(gram, -pull))
 
     def design(self, points: Array) -> Array:
         sd = np.sqrt(np.diag(self.frame.covariances[0]))

@@ -13,8 +13,8 @@ MAX_DENSE = 600  # coordinates; beyond this the metric is diagonal
 class Hamiltonian:
     """Moves the continuous ``coordinates``, and holds the others still."""
 
-    def __init__(self, coordinates: Array) -> None:
-        self.coordinates = coordinates
+    def __init__(self, coordinates: Array, max_steps: int = MAX_STEPS) -> None:
+        self.coordinates, self.max_steps = coordinates, max_steps
         self.step_size = 0.5 / len(coordinates) ** 0.25
         self.duration = 1.5
         self.blown = 0.0
@@ -55,7 +55,7 @@ class Hamiltonian:
         shrink = np.where(rng.random(chains) < 0.05, 10 ** rng.uniform(-2, 0, chains), 1.0)
         step = (self.step_size / finer * shrink * rng.uniform(0.7, 1.3, chains))[:, None]
         duration = self.duration * rng.uniform(0.4, 1.4)
-        count = min(MAX_STEPS, 1 + int(duration * finer / self.step_size))
+        count = min(self.max_steps, 1 + int(duration * finer / self.step_size))
         origin, states = population.states.copy(), population.states.copy()
         start = momentum = rng.standard_normal((chains, len(self.coordinates)))
         force = self._apply(self.force(states)[0])
@@ -90,7 +90,7 @@ class Hamiltonian:
         self.step_size *= np.exp(0.7 * min(accuracy - 0.88, passage - 0.6))
         self.duration *= np.exp(0.5 * (passage - 0.65))
         self.step_size = min(self.step_size, self.longest)
-        limit = min(self.longest, self.step_size * MAX_STEPS)
+        limit = min(self.longest, self.step_size * self.max_steps)
         self.duration = float(np.clip(self.duration, self.step_size, limit))
 
 

@@ -6,13 +6,14 @@ from typing import Protocol
 import numpy as np
 
 from melding.arrays import Array
-from melding.kernels.hamiltonian import Hamiltonian
+from melding.kernels.hamiltonian import MAX_STEPS, Hamiltonian
 from melding.kernels.jumps import IntegerWalk, Jump
 from melding.kernels.target import Population
 
 CHAINS = 64
 WALKERS = 4
 WINDOWS = (8, 8, 16, 32)
+LONGEST_WINDOW = 256
 
 
 class Move(Protocol):
@@ -23,9 +24,11 @@ class Move(Protocol):
         """Move every chain once. Without ``tuning``, leave the target unchanged."""
 
 
-def free_moves(continuous: Array, integer: Array, jumping: Sequence[Array]) -> list[Move]:
+def free_moves(
+    continuous: Array, integer: Array, jumping: Sequence[Array], max_steps: int = MAX_STEPS
+) -> list[Move]:
     """Moves for coordinates that no supply feeds. Each ``jumping`` block may have several modes."""
-    moves: list[Move] = [Hamiltonian(continuous)] if len(continuous) else []
+    moves: list[Move] = [Hamiltonian(continuous, max_steps)] if len(continuous) else []
     if len(integer):
         moves.append(IntegerWalk(integer, continuous))
     return moves + [Jump(block, continuous) for block in jumping]
@@ -51,22 +54,29 @@ class Sampler:
         moves = [move for move in self.moves if isinstance(move, Hamiltonian)]
         return sum(move.divergences / max(move.transitions, 1) for move in moves)
 
-    def warm_up(self, chains: int = CHAINS, longest: int = 256) -> None:
+    def warm_up(self, chains: int = CHAINS, cull: bool = True) -> None:
+        """Without ``cull``, chains are trusted however low their density."""
         population = self.population
         usable = np.flatnonzero(np.isfinite(population.values.sum(axis=0)))
         self._adapt(np.hstack([population.states, population.held])[None, usable])
         population.keep(np.resize(self.rng.permutation(usable), chains))
         for sweeps in WINDOWS[:-1]:
             rows = self._run(sweeps, 1, tuning=True)
-            self._adapt(rows[self._replace_stragglers(), sweeps // 2 :])
+            self._adapt(rows[self._replace_stragglers() if cull else slice(None), sweeps // 2 :])
         sweeps = WINDOWS[-1]
         while True:
             rows = self._run(32, sweeps // 32, tuning=True)
             self._adapt(rows[:, 8:])
-            if sweeps >= longest or _settled(rows[..., : population.states.shape[1]]):
+            if sweeps >= LONGEST_WINDOW or _settled(rows[..., : population.states.shape[1]]):
                 break
             sweeps *= 2
         self._run(12, 1, tuning=True)
+
+    def tune_in_place(self, sweeps: int) -> None:
+        """A short warm-up in which every start keeps its own chain."""
+        self._adapt(np.hstack([self.population.states, self.population.held]))
+        self._adapt(self._run(sweeps, 1, tuning=True)[:, sweeps // 2 :])
+        self._run(sweeps // 2, 1, tuning=True)
 
     def draw(self, length: int) -> None:
         """Store at least ``length`` draws of each chain."""

@@ -83,12 +83,6 @@ class ModelDensity(Rebuilt, StateDensity):
         return self._derive(states)[0] if self.positions is None else super().shared(states)
 
     def pull_back(self, states: Array, slope: Array) -> tuple[Array, Array]:
-        if self.positions is not None or self.scale.integer.all():
-            return (
-                super().pull_back(states, slope)
-                if self.positions is not None
-                else self.gradient(states)
-            )
         return self.log_density(states), self._sloped(np.hstack([states, slope]))[1][:, : self.size]
 
     def sample(self, draws: int, chains: int, rng: np.random.Generator, caution: int = 0) -> Draws:

@@ -6,6 +6,7 @@ unconstrained. The user's model is only ever read.
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any
@@ -51,6 +52,12 @@ class Snapshot:
         self.initial_values = _flat(initial)
         self.value_places = dict(zip(self.free, consecutive(v.size for v in initial), strict=True))
         self.values = pt.tensor("values", shape=self.initial_values.shape, dtype="float64")
+
+    def copy(self) -> Snapshot:
+        """One whose transforms stay as they are now. Take it before any state is used."""
+        other = copy.copy(self)
+        other.transforms = dict(self.transforms)
+        return other
 
     def _initial(self, transformed: bool) -> list[Array]:
         with COMPILING:

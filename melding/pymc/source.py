@@ -55,6 +55,8 @@ class PyMCSource(Rebuilt, StatedSource):
         self.declare(names, [found.quantity for found in self.found], prior, support)
         self.expressions = [found.expression for found in self.found]
         positions = self._value_positions(range(len(self.support)))
+        # The prior keeps the model's own transforms, under which it is easier to sample.
+        self.native = snapshot.copy()
         mapped = None if positions is None else make_evaluable(snapshot, positions)
         self.evaluable = mapped is not None
         self.positions, self.scale = mapped or (None, self.support)
@@ -79,23 +81,21 @@ class PyMCSource(Rebuilt, StatedSource):
         positions = np.concatenate(each)[list(columns)]
         return None if (positions < 0).any() else positions
 
-    def _density(self, expression: Any) -> ModelDensity:
-        return ModelDensity(
-            self.name, self.snapshot, expression, self.expressions, self.positions, self.scale
-        )
+    def _density(self, snapshot: Snapshot, total: Any, positions: Array | None) -> ModelDensity:
+        return ModelDensity(self.name, snapshot, total, self.expressions, positions, self.scale)
 
     @cached_property
     def _joint(self) -> ModelDensity:
         snapshot = self.snapshot
-        return self._density(
-            snapshot.log_density(snapshot.free + snapshot.observed, snapshot.potentials)
-        )
+        total = snapshot.log_density(snapshot.free + snapshot.observed, snapshot.potentials)
+        return self._density(snapshot, total, self.positions)
 
     @cached_property
     def _prior(self) -> ModelDensity:
         part = self._part(range(len(self.support)))
         part.check()
-        return self._density(part.log_density())
+        same = self.native.transforms == self.snapshot.transforms
+        return self._density(self.native, part.log_density(), self.positions if same else None)
 
     def density(self, prior: bool = False) -> ModelDensity:
         return self._prior if prior else self._joint
@@ -158,7 +158,7 @@ class PyMCSource(Rebuilt, StatedSource):
             names = ", ".join(self.quantities[number].name for number in used[:6])
             self._parts[key] = PriorPart(
                 f"Sub-model {self.name!r}: the prior of {names!r}",
-                self.snapshot,
+                self.native,
                 [self.expressions[number] for number in used],
                 np.searchsorted(np.concatenate([owned[number] for number in used]), key),
                 self.prior_potentials,

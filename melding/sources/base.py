@@ -125,10 +125,11 @@ class StateDensity(ABC):
         return self.scale.from_real(states[:, self.positions])
 
     def pull_back(self, states: Array, slope: Array) -> tuple[Array, Array]:
-        """The gradient, plus that of a function of the columns that has the given slope."""
-        log_density, gradient = self.gradient(states)
-        gradient[:, self.positions] += slope * self.scale.derivatives(states[:, self.positions])[0]
-        return log_density, gradient
+        """The gradient, plus that of a function of the columns that has the given slope.
+
+        Needed only where the density is differentiable and the columns are derived.
+        """
+        raise NotImplementedError
 
 
 class Source(ABC):

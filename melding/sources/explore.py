@@ -1,5 +1,7 @@
 """Fit any ``StateDensity`` with the population sampler."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from melding.arrays import Array
@@ -16,14 +18,15 @@ def density_term(density: StateDensity, costly: bool = False) -> Term:
 def explore(
     submodel: str,
     density: StateDensity,
-    term: Term,
+    terms: Term | Sequence[Term],
     starts: Array,
     size: int,
     rng: np.random.Generator,
+    rough_starts: bool = True,
 ) -> Draws:
-    """About ``size`` draws from ``term``, which is the density or a tilted form of it."""
-    population = Population([term], starts)
-    if not np.isfinite(population.values).any():
+    """About ``size`` draws from the terms, which are the density or a tilted form of it."""
+    population = Population([terms] if isinstance(terms, Term) else terms, starts)
+    if not np.isfinite(population.values.sum(axis=0)).any():
         raise SpecificationError(
             f"Sub-model {submodel!r}: its log density is not finite at any of {len(starts)} "
             "starting points. Check its bounds and data, or give it initial values."
@@ -34,8 +37,8 @@ def explore(
         population, free_moves(continuous, np.flatnonzero(density.integer), jumping), rng
     )
     # Python's overhead is per sweep, so long runs take more chains.
-    chains = CHAINS * int(np.clip(size // (200 * CHAINS), 1, 4))
-    sampler.warm_up(chains)
+    chains = CHAINS * int(np.clip(size // (128 * CHAINS), 1, 4))
+    sampler.warm_up(chains, cull=rough_starts)
     sampler.draw_until(max(size // chains, 64), efficiency=0.25, most_thin=16)
     states = sampler.states
     shared = density.shared(states.reshape(-1, density.size))

@@ -98,7 +98,7 @@ class Outcome:
                 continue
             # Stage two's own error varies from run to run, so leave it room.
             room = np.minimum(room, np.maximum(0.5 * allowed, stuck / 4))
-            for key, factor in _allocate(shares, 0.85 * room, short).items():
+            for key, factor in _allocate(shares, 0.75 * room, short).items():
                 factors[key] = max(factors.get(key, 1.0), factor)
         return factors
 
@@ -111,7 +111,8 @@ def _allocate(shares: dict[Key, Array], room: Array, short: Array) -> dict[Key, 
         key: float(np.max(shares[key][short] * total / (claim + 1e-300) / room[short]))
         for key, claim in claims.items()
     }
-    return {key: factor for key, factor in factors.items() if factor > 1.15}
+    matters = {key: (shares[key] > 0.2 * room / len(shares))[short].any() for key in shares}
+    return {key: factor for key, factor in factors.items() if factor > 1.15 and matters[key]}
 
 
 class Run:
@@ -210,12 +211,14 @@ class Run:
                 else:
                     barred.add(name)
         moved = not all(one.serves(key, self.region) for key in stage.marginals)
-        uncovered = [
-            key
-            for key, check in checks.check_cover(stage).items()
-            if check.uncovered > checks.UNCOVERED and key in one.draws
-        ]
-        tilts += [key for key in uncovered if one.can_tilt(key)]
+        more = {}
+        for key, cover in checks.check_cover(stage).items():
+            if cover.uncovered > checks.UNCOVERED and key in one.draws:
+                # More draws mend a small gap more cheaply than a tilt does.
+                if cover.uncovered > (0.1 if one.can_grow(key) else 0.02) and one.can_tilt(key):
+                    tilts.append(key)
+                else:
+                    more[key] = min(cover.uncovered / 0.0015, 20.0)
         if barred:
             self.repairs += [
                 f"{name!r} did not reach far enough to supply" for name in sorted(barred)
@@ -226,7 +229,7 @@ class Run:
         if one.tilt(tilts, self.region):
             self.repairs += [f"refitted {one.describe(key)} under a tilt" for key in tilts]
             return True
-        return one.grow(dict.fromkeys(uncovered, 8.0), self.region) or moved
+        return one.grow(more, self.region) or moved
 
     def _lengthen(self, outcome: Outcome, most_thin: int) -> Outcome:
         stage, sampler = outcome.stage, outcome.stage.sampler

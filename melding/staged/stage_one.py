@@ -25,12 +25,13 @@ from melding.staged.tilt import tilted_draws
 CHAINS = 4
 FIRST_DRAWS = 1000  # per chain
 FIRST_PRIOR_DRAWS = 50_000
-FIRST_TILTED_DRAWS = 50_000
+FIRST_TILTED_DRAWS = 40_000
 WANTED_NEARBY = 12_000  # effective prior draws near the meld
 MOST_DRAWS = 500_000
 MOST_PRIOR_DRAWS = 2_000_000
 MOST_VALUES = 40_000_000  # held for one sub-model
 MOST_TILTS = 5
+SMALL = 20  # parameters, few enough that a tilted refit is quick
 RETRY_DIVERGENT = 0.01
 
 type Estimators = Estimator | Mapping[str, Estimator] | None
@@ -79,7 +80,9 @@ class StageOne:
 
     def _run(self, tasks: dict[Key, Task], add: bool = False) -> None:
         for key, draws in zip(tasks, self.runner.run(list(tasks.values())), strict=True):
-            extends = add and draws.base is None and key not in self._given
+            before = self.draws.get(key)
+            same_tilt = before and (before.base is None) == (draws.base is None)
+            extends = add and same_tilt and key not in self._given
             self.draws[key] = self.draws[key] + draws if extends else draws
             self._given.discard(key)
             self._estimates.pop(key, None)
@@ -93,10 +96,10 @@ class StageOne:
         work = partial(source.sample_prior, local, size)
         return Task(source, f"Drawing {source.name}'s prior", ("prior", local, size, held), work)
 
-    def _tilted(self, key: Key, region: Array, size: int) -> Task:
+    def _tilted(self, key: Key, region: Array | None, size: int) -> Task:
         source, local, draws = self._source(key), self._local(key), self.draws[key]
         start = draws if draws.state.size else None
-        points = region[:, key.columns]
+        points = None if region is None else region[:, key.columns]
         work = partial(tilted_draws, source, local, not key.posterior, start, points, size)
         inputs = "tilt", local, key.posterior, size, points, draws.shared
         return Task(source, f"Refitting {source.name} under a tilt", inputs, work)
@@ -135,36 +138,46 @@ class StageOne:
         self._run(tasks)
         return bool(tasks)
 
+    def _most(self, key: Key) -> int:
+        draws = self.draws[key]
+        most = MOST_DRAWS if key.posterior or draws.ess < len(draws) else MOST_PRIOR_DRAWS
+        return min(most, MOST_VALUES // (draws.state[0].size + draws.shared.shape[1]))
+
+    def can_grow(self, key: Key) -> bool:
+        draws = self.draws[key]
+        return not self.is_fixed(key) and draws.base is None and 3 * len(draws) < self._most(key)
+
     def grow(self, factors: Mapping[Key, float], region: Array) -> bool:
         """Multiply the number of draws, within limits. Returns whether any could be added."""
         tasks = {}
         for key, factor in factors.items():
             draws = self.draws[key]
-            most = MOST_DRAWS if key.posterior or draws.base else MOST_PRIOR_DRAWS
-            most = min(most, MOST_VALUES // (draws.state[0].size + draws.shared.shape[1]))
-            wanted = int(len(draws) * np.clip(factor, 1.5, 40))
-            size = min(wanted, most)
+            most = self._most(key)
+            size = min(int(len(draws) * np.clip(factor, 1.5, 40)), most)
             if self.is_fixed(key):
                 continue
-            if draws.base is None and self.can_tilt(key) and wanted > most and self._is_sparse(key):
+            if draws.base is None and self.can_tilt(key) and self._gains_by_tilt(key, factor):
                 self._tilts[key] += 1
                 tasks[key] = self._tilted(key, region, FIRST_TILTED_DRAWS)
             elif size < 1.2 * len(draws):
                 continue
             elif draws.base is not None:
-                tasks[key] = self._tilted(key, region, size)
+                tasks[key] = self._tilted(key, None, max(size - len(draws), 16_000))
             else:
                 more = size if key in self._given else size - len(draws)
                 tasks[key] = self._fresh(key, max(more, CHAINS * 500))
         self._run(tasks, add=True)
         return bool(tasks)
 
-    def _is_sparse(self, key: Key) -> bool:
-        """Whether so few draws land where they are needed that a tilt beats drawing more."""
-        estimate = self._estimates.get(key)
+    def _gains_by_tilt(self, key: Key, factor: float) -> bool:
+        """Whether a tilted refit would beat drawing that many times more."""
+        source, estimate = self._source(key), self._estimates.get(key)
+        exhausted = factor * len(self.draws[key]) > self._most(key)
         if not isinstance(estimate, Estimate):
-            return key.posterior
-        return estimate.sample.in_window[0].effective < 1e-3 * len(self.draws[key])
+            return exhausted and key.posterior
+        if factor >= 8 and not source.costly and source.density(not key.posterior).size <= SMALL:
+            return True
+        return exhausted and estimate.sample.in_window[0].effective < 1e-3 * len(self.draws[key])
 
     def marginals(self, keys: Iterable[Key], region: Array) -> dict[Key, Marginal]:
         """Each density, exact or else fitted to be accurate at the points of ``region``."""
@@ -182,7 +195,7 @@ class StageOne:
         self._run(missing)
         # Cheaper now than after a run of stage two has shown the lack.
         lacks = {key: WANTED_NEARBY / self._nearby(key, region) for key in missing}
-        self.grow({key: lack for key, lack in lacks.items() if 1.5 < lack < 20}, region)
+        self.grow({key: lack for key, lack in lacks.items() if 1.5 < lack < 8}, region)
         return {key: exact or self._estimated(key, region) for key, exact in found.items()}
 
     def _nearby(self, key: Key, region: Array) -> float:
