@@ -46,8 +46,8 @@ class Misfit:
         """
         residuals = self._residuals(ensemble, rng)
         misfits = _squares(residuals)
-        if len(self._seen) * ensemble.size < _REMEMBERED:
-            self._seen.append((ensemble, misfits + _squares(ensemble)))
+        if len(self._seen) * (some := ensemble[:4000]).size < _REMEMBERED:
+            self._seen.append((some, misfits[:4000] + _squares(some)))
         if not (solved := np.isfinite(misfits)).all():
             self._impute(ensemble, residuals, solved)
             misfits = _squares(residuals)
@@ -99,7 +99,9 @@ class Misfit:
 
     def require_a_fit(self, ensemble: np.ndarray, typical: float, excess: float) -> None:
         low, middle, high = np.sort(ensemble[:100], axis=0)[[16, 50, 84]]
-        rivals = np.concatenate([points[depths < typical + 6] for points, depths in self._seen])
+        rivals = np.concatenate(
+            [points.compress(depths < typical + 6, axis=0) for points, depths in self._seen]
+        )
         if excess > _LARGEST_EXCESS:
             cause = "most members fit the data far worse than the best few"
         elif np.any(np.abs(rivals - middle) > 6 * (high - low)):
