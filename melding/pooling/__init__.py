@@ -4,6 +4,7 @@ from melding.pooling.dictatorial import Dictatorial
 from melding.pooling.linear import Linear, Pointwise
 from melding.pooling.logarithmic import Logarithmic, ProductOfExperts
 from melding.pooling.rule import Combination, Key, PoolingRule, Power, Priors
+from melding.pooling.uncertain import UncertainWeights
 
 __all__ = [
     "Combination",
@@ -16,4 +17,5 @@ __all__ = [
     "Power",
     "Priors",
     "ProductOfExperts",
+    "UncertainWeights",
 ]
