@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import contextmanager
 from numbers import Integral
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import networkx as nx
 import numpy as np
+import pandas as pd
 import xarray as xr
 from threadpoolctl import threadpool_limits
 
@@ -28,6 +29,9 @@ from melding.staged.stage_one import Estimators, StageOne
 from melding.staged.tasks import Runner
 from melding.staged.verdict import complaints
 from melding.submodel import Submodel
+
+if TYPE_CHECKING:
+    from melding.assess.sweep import Sweep
 
 type Seed = int | np.random.Generator | None
 type Folder = str | os.PathLike[str] | None
@@ -93,7 +97,8 @@ class Meld:
 
         ``draws`` is the number returned for each chain, by default 10,000 in all; it does not
         shorten the run. ``update="plain"`` is the published Metropolis-within-Gibbs step, for
-        comparison. Fits run on ``executor`` if one is given, and are kept in the ``cache`` folder.
+        comparison. ``method="joint"`` samples ``to_pymc()`` in place of stage two. Fits run on
+        ``executor`` if one is given, and are kept in the ``cache`` folder.
 
         Raises UnreliableResult, with the partial fit, if the result cannot be trusted.
         """
@@ -125,15 +130,160 @@ class Meld:
         """Sample under each named rule, fitting the sub-models once. Options as for ``sample``."""
         if not isinstance(poolings, Mapping) or not poolings:
             raise SpecificationError("compare takes a mapping from your labels to pooling rules.")
-        _check_choice("method", method, ["staged"])
+        _check_choice("method", method, ["staged", "joint"])
         _check_choice("update", update, ["carried", "plain"])
         settings = self._settings(draws, chains, update == "plain")
         plans = {label: Plan.make(self.structure, rule) for label, rule in poolings.items()}
         fits = {}
         with self.stage_one(random_seed, progressbar, executor, cache) as stage_one:
             for label, plan in plans.items():
-                fits[label] = finished_fit(Run(plan, stage_one, settings), label)
+                if method == "joint":
+                    from melding.joint.run import joint_fit
+
+                    fits[label] = joint_fit(plan, stage_one, settings, label)
+                else:
+                    fits[label] = finished_fit(Run(plan, stage_one, settings), label)
         return fits
+
+    def to_pymc(
+        self,
+        *,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+        cache: Folder = None,
+    ) -> Any:
+        """The melded model as one ``pm.Model``, with variables named as in a fit.
+
+        Densities that are not PyMC's need a staged run first, which the options are for.
+        """
+        from melding.joint.run import joint_model
+
+        return joint_model(
+            self.plan(), lambda: self.stage_one(random_seed, progressbar, executor, cache)
+        )
+
+    def sweep(
+        self,
+        submodel: str | Callable[[float], PoolingRule] | None = None,
+        weights: int | Sequence[float] = 21,
+        *,
+        rule: str | None = None,
+        var_names: str | Sequence[str] | None = None,
+        evidence: bool = False,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+        cache: Folder = None,
+    ) -> Sweep:
+        """Vary a sub-model's pooling weight from 0 to 1, reweighting one run wherever possible.
+
+        ``rule`` is "logarithmic", or "linear" (the default if the meld's own is). In place of a
+        name, a function from the weight to a rule gives any other path.
+        """
+        from melding.assess.evidence import normaliser_of
+        from melding.assess.sweep import plan_sweep, sweep
+
+        plans, label = plan_sweep(self.structure, submodel, weights, rule, self.pooling)
+        normaliser = normaliser_of(plans.values()) if evidence else None
+        with self.stage_one(random_seed, progressbar, executor, cache) as stage_one:
+            return sweep(plans, label, stage_one, var_names, normaliser)
+
+    def evidence(
+        self,
+        poolings: Mapping[str, PoolingRule],
+        *,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+        cache: Folder = None,
+    ) -> pd.DataFrame:
+        """Each rule's marginal likelihood over the first's, with the pooled priors normalised."""
+        from melding.assess.evidence import compare_evidence, normaliser_of, plan_each
+
+        plans = plan_each(self.structure, poolings)
+        normaliser = normaliser_of(plans.values())
+        with self.stage_one(random_seed, progressbar, executor, cache) as stage_one:
+            return compare_evidence(plans, stage_one, normaliser)
+
+    def conflict(
+        self,
+        *,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+        cache: Folder = None,
+    ) -> pd.DataFrame:
+        """Test each sub-model against the rest, whatever the pooling.
+
+        ``p_value`` is two-sided, for its data with its prior divided out. ``prior_p_value`` is
+        for its prior. ``flagged`` names the sub-models at fault.
+        """
+        from melding.assess.conflict import conflict
+
+        with self.stage_one(random_seed, progressbar, executor, cache) as stage_one:
+            return conflict(stage_one)
+
+    def information(
+        self,
+        *,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+        cache: Folder = None,
+    ) -> pd.DataFrame:
+        """The share of each shared value's precision from each sub-model's data and prior."""
+        from melding.assess.information import information
+
+        plan = self.plan()
+        with self.stage_one(random_seed, progressbar, executor, cache) as stage_one:
+            return information(plan, stage_one)
+
+    def leave_one_out(
+        self,
+        submodels: str | Sequence[str] | None = None,
+        *,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+        cache: Folder = None,
+    ) -> dict[str, xr.DataTree]:
+        """Fits without each sub-model's data in turn, by its name. The pooled prior is kept."""
+        from melding.assess.leave_out import leave_one_out, names_to_leave_out
+
+        plan, names = self.plan(), names_to_leave_out(self.structure, submodels)
+        with self.stage_one(random_seed, progressbar, executor, cache) as stage_one:
+            return leave_one_out(plan, stage_one, names)
+
+    def shortcuts(
+        self,
+        upstream: str,
+        which: Sequence[str] = ("plug-in", "normal", "cut"),
+        *,
+        random_seed: Seed = None,
+        progressbar: bool = True,
+        executor: Executor | None = None,
+        cache: Folder = None,
+    ) -> dict[str, xr.DataTree]:
+        """Fits that pass ``upstream``'s result to the other sub-models without melding.
+
+        "plug-in" fixes its shared quantities at their posterior mean. "normal" multiplies the
+        others by a normal fit to its posterior. "cut" keeps its posterior, with no feedback.
+        """
+        from melding.assess.shortcuts import plan_shortcuts, shortcuts
+
+        which = [which] if isinstance(which, str) else which
+        plan = plan_shortcuts(self.structure, self.pooling, upstream, which)
+        with self.stage_one(random_seed, progressbar, executor, cache) as stage_one:
+            return shortcuts(plan, stage_one, upstream, which)
+
+    def posterior_predictive(
+        self, fit: xr.DataTree, submodel: str, *, random_seed: Seed = None
+    ) -> xr.DataTree:
+        """A PyMC sub-model's data, simulated once for each draw of ``fit``, and as observed."""
+        from melding.pymc.predictive import posterior_predictive
+
+        return posterior_predictive(self.structure, fit, submodel, _as_seed(random_seed))
 
     @contextmanager
     def stage_one(

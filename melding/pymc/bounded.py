@@ -40,7 +40,22 @@ def interval(support: Support, shape: tuple[int, ...]) -> Any:
         pt.as_tensor(end.reshape(shape)) if np.isfinite(end).any() else None
         for end in (support.lower, support.upper)
     ]
-    return IntervalTransform(lambda *_: ends)
+    is_mixed = any(np.ptp(np.isfinite(end) * 1) for end in (support.lower, support.upper))
+    return (_MixedInterval if is_mixed else IntervalTransform)(lambda *_: ends)
+
+
+class _MixedInterval(IntervalTransform):
+    """PyMC's own has a NaN gradient when only some elements have a bound."""
+
+    def backward(self, value: Any, *inputs: Any) -> Any:
+        lower, upper = (pt.as_tensor(end) for end in self.get_a_and_b(inputs)[:2])
+        below, above = ~pt.isinf(lower), ~pt.isinf(upper)
+        lower, upper = pt.switch(below, lower, 0), pt.switch(above, upper, 0)
+        gap = pt.exp(pt.switch(below ^ above, value, 0))
+        between = lower + (upper - lower) * pt.sigmoid(value)
+        return pt.switch(
+            below, pt.switch(above, between, lower + gap), pt.switch(above, upper - gap, value)
+        )
 
 
 def flat_variable(name: str, support: Support, start: Array, dims: Any = None) -> Any:

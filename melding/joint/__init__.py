@@ -1,0 +1,1 @@
+"""A meld as one PyMC model, sampled all at once."""

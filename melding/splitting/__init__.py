@@ -1,0 +1,1 @@
+"""Cutting one PyMC model into sub-models whose meld has the same posterior."""
