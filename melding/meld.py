@@ -81,6 +81,11 @@ class Meld:
     def __repr__(self) -> str:
         return f"Meld({list(self.structure.sources)}, pooling={self.pooling!r})"
 
+    def _repr_html_(self) -> str:
+        from melding.report import meld_html
+
+        return meld_html(self)
+
     def sample(
         self,
         draws: int | None = None,
