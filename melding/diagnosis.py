@@ -112,6 +112,19 @@ def diagnose(fit: xr.DataTree | str | os.PathLike[str]) -> Diagnosis:
     return Diagnosis((*findings, *_overall(fit)))
 
 
+def disagreement(conflict: pd.DataFrame) -> str:
+    """The table of ``Meld.conflict`` in words, or nothing if no sub-model is flagged."""
+    flagged = conflict[conflict["flagged"]]
+    if flagged.empty:
+        return ""
+    names = ", ".join(map(repr, flagged.index))
+    quantities = ", ".join(map(repr, flagged["quantity"].unique()))
+    return (
+        f"The sources conflict over {quantities}. Flagged: {names}. The meld is then a compromise "
+        "that none of them may support. Check that they measure the same thing on the same scale."
+    )
+
+
 def _rows(fit: xr.DataTree, group: str) -> Iterator[tuple[Any, pd.Series]]:
     if group in fit.children:
         yield from fit[group].to_dataset().to_dataframe().iterrows()
@@ -143,8 +156,8 @@ def _stage_one(name: str, row: pd.Series) -> Iterator[Finding]:
     yield from _chains(stage, row)
     if pd.notna(row["overlap"]):
         text = (
-            f"The meld uses {row['distinct']:,.0f} distinct draws of it, and overlaps "
-            f"{row['overlap']:.1%} of them (k-hat {row['k_hat']:.2f})."
+            f"The meld uses {row['distinct']:,.0f} distinct draws of it. Their overlap with the "
+            f"meld is {row['overlap']:.1%} (k-hat {row['k_hat']:.2f})."
         )
         if row["k_hat"] > GOOD_K_HAT or row["edge_mass"] > EDGE_MASS:
             text += " The meld reaches their edge, so its tails may be cut short."
@@ -203,8 +216,8 @@ def _overall(fit: xr.DataTree) -> Iterator[Finding]:
     if len(shares):
         estimated = shares[shares.index.isin(_estimated(fit))].sum()
         text += (
-            f" Estimated densities cause {estimated:.0%} of the error variance. Its largest part, "
-            f"{shares.max():.0%}, comes from {shares.idxmax()}."
+            f" Estimated densities cause {estimated:.0%} of the error variance. The largest "
+            f"single share, {shares.max():.0%}, comes from {shares.idxmax()}."
         )
     if ess.min() < GOOD_ESS:
         yield _caution(stage, text, _mend(str(shares.idxmax()) if len(shares) else ""))
@@ -216,8 +229,8 @@ def _overall(fit: xr.DataTree) -> Iterator[Finding]:
         text = f"{own.idxmin()!r} has only {own.min():,.0f} effective draws."
         yield _caution(stage, text, "Fit its sub-model for longer before you quote it.")
     if reason := fit.attrs.get("approximate"):
-        text = f"The result is approximate, because of {reason}."
-        yield _caution(stage, text, "For exact results, fit that sub-model by MCMC.")
+        exact = "Quote the meld." if "shortcut" in fit.attrs else "Refit that sub-model by MCMC."
+        yield _caution(stage, f"The result is approximate ({reason}).", exact)
 
 
 def _error_shares(fit: xr.DataTree, column: str) -> pd.Series:

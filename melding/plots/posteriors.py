@@ -85,7 +85,9 @@ def density(axes: Axes, values: Array, limits: tuple[float, float], **look: Any)
     levels, counts = np.unique(inside, return_counts=True)
     if len(levels) < 5 or (np.ptp(levels) < MOST_BARS and not (levels % 1).any()):
         return axes.plot(levels, counts / len(values), marker="o", markersize=4, **look)[0]
-    grid, height, _ = array_stats.kde(inside, bw="silverman", bw_fct=1.4)
+    # Melded draws repeat one another, so smooth them as if there were only a thousand.
+    widening = 1.2 * max(len(values) / 1000, 1) ** 0.2
+    grid, height, _ = array_stats.kde(inside, bw="silverman", bw_fct=widening)
     return axes.plot(grid, height * len(inside) / len(values), **look)[0]
 
 

@@ -4,7 +4,7 @@ import base64
 import io
 import warnings
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib.pyplot as plt
 from matplotlib.figure import Figure
@@ -13,13 +13,21 @@ from matplotlib.figure import Figure
 _SETTINGS: Any = {"svg.fonttype": "none", "svg.hashsalt": "melding", "text.usetex": False}
 
 
-def embedded(plot: Callable[..., Figure], *arguments: Any, **options: Any) -> str:
-    """A data address of the plot, as SVG."""
+class Image(NamedTuple):
+    address: str = ""
+    failure: str = ""
+
+
+def embedded(plot: Callable[..., Figure], *arguments: Any, **options: Any) -> Image:
+    """The plot as SVG in a data address, or else the reason that it cannot be drawn."""
+    already_open, image = set(plt.get_fignums()), io.BytesIO()
     with plt.style.context(["default", _SETTINGS]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing from font")
-        figure, image = plot(*arguments, **options), io.BytesIO()
         try:
-            figure.savefig(image, format="svg", metadata={"Date": None})
+            plot(*arguments, **options).savefig(image, format="svg", metadata={"Date": None})
+        except Exception as error:  # One plot must not cost the results of a long run.
+            return Image(failure=f"{type(error).__name__}: {error}")
         finally:
-            plt.close(figure)
-    return "data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode()
+            for number in set(plt.get_fignums()) - already_open:
+                plt.close(number)
+    return Image("data:image/svg+xml;base64," + base64.b64encode(image.getvalue()).decode())

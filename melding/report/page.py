@@ -3,36 +3,71 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import jinja2
+import pandas as pd
 import xarray as xr
 
 from melding import plots
-from melding.diagnosis import diagnose
+from melding.diagnosis import diagnose, disagreement
 from melding.errors import SpecificationError
+from melding.plots.estimates import estimated
+from melding.pooling import PoolingRule
 from melding.report.images import embedded
 from melding.results import summary
 
 if TYPE_CHECKING:
+    from melding.assess.sweep import Sweep
     from melding.meld import Meld
 
 MOST_ROWS = 300
 
 
-def to_html(fits: xr.DataTree | Mapping[str, xr.DataTree], *, title: str = "Melded fit") -> str:
-    """A report on a fit, or on a mapping from labels to fits. It loads nothing from elsewhere."""
+def to_html(
+    fits: xr.DataTree | Mapping[str, xr.DataTree],
+    meld: Meld | None = None,
+    *,
+    poolings: Mapping[str, PoolingRule] | None = None,
+    conflict: pd.DataFrame | None = None,
+    sweep: Sweep | None = None,
+    shortcuts: Mapping[str, xr.DataTree] | None = None,
+    title: str = "Melded fit",
+    notes: Sequence[str] = (),
+) -> str:
+    """A report on a fit, or on a mapping from labels to fits. It loads nothing from elsewhere.
+
+    With ``meld``, it also shows the estimated densities, and the priors with their pool under
+    ``poolings``. ``conflict``, ``sweep`` and ``shortcuts`` take the results of those methods.
+    """
     fits = {"melded": fits} if isinstance(fits, xr.DataTree) else fits
-    sections = [_section(label, fit) for label, fit in fits.items()]
+    if not fits:
+        raise SpecificationError("A report needs a fit, or a mapping from your labels to fits.")
+    sections = [_section(label, fit, meld) for label, fit in fits.items()]
     accepted = {label: fit for label, fit in fits.items() if "refused" not in fit.attrs}
     first = next(iter((accepted or fits).values()))
+    compared = accepted | {f"{name} shortcut": fit for name, fit in (shortcuts or {}).items()}
+    images = {"graph": embedded(plots.graph, first)}
+    if len(compared) > 1:
+        images["forest"] = embedded(plots.forest, compared)
+    if meld is not None:
+        options = {"poolings": poolings, "random_seed": int(first.attrs["random_seed"])}
+        images["priors"] = embedded(plots.priors, meld, **options)
+        if len(names := meld.structure.column_names) > 1:
+            images["contours"] = embedded(plots.prior_contours, meld, *names[:2], **options)
+    if conflict is not None:
+        images["conflict"] = embedded(plots.conflict, conflict)
+    if sweep is not None:
+        images["sweep"] = embedded(plots.sweep, sweep)
     return _TEMPLATES.get_template("report.html").render(
         title=title,
+        notes=notes,
         sections=sections,
         attrs=first.attrs,
-        graph=embedded(plots.graph, first),
-        forest=len(accepted) > 1 and embedded(plots.forest, accepted),
+        images=images,
+        conflict=conflict,
+        disagreement=conflict is not None and disagreement(conflict),
     )
 
 
@@ -47,7 +82,7 @@ def meld_html(meld: Meld) -> str:
     )
 
 
-def _section(label: str, fit: xr.DataTree) -> dict[str, Any]:
+def _section(label: str, fit: xr.DataTree, meld: Meld | None) -> dict[str, Any]:
     diagnosis, table = diagnose(fit), summary(fit)
     own = table.index.str.contains("::", regex=False)
     return {
@@ -57,6 +92,7 @@ def _section(label: str, fit: xr.DataTree) -> dict[str, Any]:
         "shared": table[~own],
         "own": table[own],
         "sources": embedded(plots.sources, fit),
+        "marginals": meld and estimated(fit) and embedded(plots.marginals, meld, fit),
     }
 
 
