@@ -42,11 +42,11 @@ class Automatic:
             return overall.estimator, overall.rival
         folds = _folds(tilted, rng)
         local = _climb(folds, rng)
-        if not windowed:
+        if not windowed and tilted.effective < 10 * PLENTY:
             # With plenty of draws under the window, only a simple plain fit could do better.
             overall = _climb(_folds(sample, rng), rng, simple=tilted.effective > PLENTY)
             if not _is_clear(_local_gains(overall, local, folds, sample.window, rng), folds):
-                return overall.estimator, overall.rival
+                return overall.estimator, overall.rival or Weighted(local.estimator)
         return Weighted(local.estimator), local.rival and Weighted(local.rival)
 
 
@@ -116,7 +116,8 @@ def _climb(folds: list[Sample], rng: np.random.Generator, simple: bool = False) 
                 break
         if dimensions <= 2:
             challenge(KDE(0.7))
-    best.rival = best.rival or best.beaten
+    if isinstance(best.estimator, KDE):
+        best.rival = best.beaten
     return best
 
 

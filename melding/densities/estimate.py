@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Protocol
 
 import numpy as np
 from scipy.special import logsumexp
 
-from melding.arrays import Array, LogDensity, normalised
+from melding.arrays import Array, normalised
 from melding.densities.automatic import Automatic, continued, parameter_count
 from melding.densities.parametric import Exact
 from melding.densities.sample import Density, Estimator, Sample, radius, window_over, within
@@ -17,6 +18,14 @@ from melding.support import Support
 
 REPLICATES = 32
 FRINGE = 3  # effective draws beyond the contour that bounds a fit
+
+
+class Base(Protocol):
+    """A known factor of a density, on the real line."""
+
+    def __call__(self, points: Array) -> Array: ...
+
+    def covers(self, points: Array) -> Array: ...
 
 
 @dataclass(frozen=True, eq=False)
@@ -28,7 +37,7 @@ class Weighed:
     blocks: Array
     efficiency: float
     support: Support
-    base: LogDensity | None = None
+    base: Base | None = None
 
 
 def spread_to_real(support: Support, values: Array, rng: np.random.Generator) -> Array:
@@ -121,7 +130,9 @@ class Estimate:
 
     def covers(self, values: Array) -> Array:
         """Which points lie among the draws, where the fit is not an extrapolation."""
-        return self._backing[0].log_density(self.scale.to_real(values)) >= self._contour
+        points = self.scale.to_real(values)
+        among = self._backing[0].log_density(points) >= self._contour
+        return among & self.base.covers(points) if self.base else among
 
     @cached_property
     def _refits(self) -> list[tuple[float, Density]]:

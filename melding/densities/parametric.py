@@ -46,7 +46,7 @@ class SkewNormal:
     """Normal after each dimension's skew is removed by a Yeo-Johnson power transform."""
 
     def fit(self, sample: Sample, rng: np.random.Generator) -> PowerNormal:
-        sample = sample.thinned(50_000, rng)
+        sample = sample.thinned(200_000, rng)
         weights = sample.weights
         mean = weights @ sample.points
         # Shrinking the points keeps the transform's kink at zero from showing.

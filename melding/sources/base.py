@@ -15,6 +15,7 @@ import numpy as np
 
 from melding import convergence
 from melding.arrays import Array, LogDensity, effective_count, normalised, slopes
+from melding.densities.estimate import Base
 from melding.quantities import Layout, Quantity
 from melding.support import Support
 
@@ -34,7 +35,7 @@ class Draws:
     divergent: float = 0.0  # share of transitions
     approximate: str = ""  # why the draws do not follow the exact posterior, if they do not
     inherited: float = 1.0  # how many times their error variance exceeds what the chains show
-    base: LogDensity | None = None  # after a tilt: a smooth approximation to the log density
+    base: Base | None = None  # after a tilt: a smooth approximation to the log density
 
     @classmethod
     def from_chains(

@@ -53,15 +53,16 @@ class StatedPrior:
             elements = wanted[places] - own[0]
             if not len(places):
                 continue
+            support = self.support[wanted[places]]
             if isinstance(distribution, str):
-                support = self.support[wanted[places]]
                 volume = np.log(support.upper - support.lower + support.integer).sum()
                 normalised &= bool(np.isfinite(volume))
                 density = partial(_constant, -volume if np.isfinite(volume) else 0.0)
-            elif (found := _marginal_density(distribution, shape, elements)) is None:
+            elif (found := _marginal_density(distribution, shape, elements, support)) is None:
                 return None
             else:
                 density, flat = found, False
+                normalised &= support.is_identity or not _is_multivariate(distribution)
             pieces.append((places, density))
         return Marginal(partial(_product, pieces, self.support[wanted]), flat, normalised)
 
@@ -145,14 +146,19 @@ def _support(submodel: str, name: str, shape: tuple[int, ...], distribution: Any
     return Support.of(size, lower, upper, hasattr(distribution, "logpmf"))
 
 
-def _marginal_density(distribution: Any, shape: tuple[int, ...], elements: Array) -> Any:
+def _marginal_density(
+    distribution: Any, shape: tuple[int, ...], elements: Array, support: Support
+) -> Any:
     if isinstance(distribution, _MULTIVARIATE_NORMAL):
         covariance = distribution.cov[np.ix_(elements, elements)]
         return stats.multivariate_normal(distribution.mean[elements], covariance).logpdf
     if _is_multivariate(distribution):
         return distribution.logpdf if np.array_equal(elements, range(np.prod(shape))) else None
     picked = _elements(distribution, shape, elements, (-1,))
-    return picked.logpmf if hasattr(picked, "logpmf") else picked.logpdf
+    density = picked.logpmf if hasattr(picked, "logpmf") else picked.logpdf
+    # support= may cut it short, as when a bound makes a normal a half-normal.
+    log_mass = np.log(picked.cdf(support.upper) - picked.cdf(support.lower - support.integer))
+    return lambda points: density(points) - log_mass
 
 
 def _constant(value: float, points: Array) -> Array:

@@ -49,13 +49,17 @@ def check_supply(stage: StageTwo, number: int) -> SupplyCheck:
         return SupplyCheck(int(np.count_nonzero(visits)), 0.0, np.inf, 1.0)
     # A tilted supply was aimed at the meld, so its normal fit says nothing about its tails.
     smoothed = draws.base is not None and log_weights is not supply.log_weight
+    possible = np.isfinite(supply.log_weight)
+    edge_mass = _edge_mass(supply.real[possible], visits[possible])
+    if draws.base is not None:
+        own_scale = stage.graph.sources[stage.supplied[number].submodel].support.smoothed()
+        beyond = ~draws.base.covers(own_scale.to_real(supply.values))
+        edge_mass = max(edge_mass, float(visits[beyond].sum()) * EDGE_MASS / UNCOVERED)
     return SupplyCheck(
         int(np.count_nonzero(visits)),
         effective_count(np.exp(log_weights - log_weights.max())) / len(draws),
         0.0 if smoothed else convergence.k_hat(log_weights[usable]),
-        _edge_mass(
-            supply.real[np.isfinite(supply.log_weight)], visits[np.isfinite(supply.log_weight)]
-        ),
+        edge_mass,
     )
 
 

@@ -21,7 +21,7 @@ from melding.staged.overlap import first_region, weights_towards
 from melding.staged.stage_one import StageOne
 from melding.staged.stage_two import StageTwo
 
-MAX_ROUNDS = 14
+MAX_ROUNDS = 16
 MAX_THIN = 128
 STORED_DRAWS = 10_000
 ENOUGH_FROM_GIVEN = 400  # effective draws, below which a given fit is run again if it can be
@@ -120,6 +120,7 @@ class Run:
         self.plan, self.stage_one, self.settings = plan, stage_one, settings
         self.rng = stage_one.runner.rng("stage two")
         self.region = first_region(plan.graph, stage_one.first, self.rng)
+        stage_one.tilts.clear()
         self.barred: set[str] = set()  # from supplying
         self.repairs: list[str] = []
 
@@ -201,17 +202,19 @@ class Run:
         """Mend supplies and estimates that fall short of where the meld lies."""
         self._move_region(stage)
         one, graph = self.stage_one, self.plan.graph
-        tilts, barred = [], set()
+        tilts, barred, more = [], set(), {}
         for number, supplied in enumerate(stage.supplied):
             name, key = supplied.submodel, one.key(supplied.submodel)
             check = checks.check_supply(stage, number)
-            if check.thin or (check.overlap < 0.03 and not one.is_fixed(key)):
-                if not graph.sources[name].evaluable and one.can_tilt(key):
-                    tilts.append(key)
-                else:
-                    barred.add(name)
+            if not check.thin and (check.overlap > 0.03 or one.is_fixed(key)):
+                continue
+            if graph.sources[name].evaluable or not one.can_tilt(key):
+                barred.add(name)
+            elif check.overlap > 0.1 and check.edge_mass < 0.03 and len(supplied.draws) < 10_000:
+                more[key] = 4.0
+            else:
+                tilts.append(key)
         moved = not all(one.serves(key, self.region) for key in stage.marginals)
-        more = {}
         for key, cover in checks.check_cover(stage).items():
             if cover.uncovered > checks.UNCOVERED and key in one.draws:
                 # More draws mend a small gap more cheaply than a tilt does.

@@ -43,7 +43,7 @@ class StageOne:
         self.draws: dict[Key, Draws] = {}
         self._estimates: dict[Key, Estimate | Stratified] = {}
         self._caution: Counter[Key] = Counter()
-        self._tilts: Counter[Key] = Counter()
+        self.tilts: Counter[Key] = Counter()  # in the current run
         self._given: set[Key] = set()
         missing = []
         for name, source in graph.sources.items():
@@ -127,14 +127,14 @@ class StageOne:
         source = self._source(key)
         coarse = coarse_columns(source.support.integer[self._local(key)], self.draws[key].shared)
         able = source.tiltable and (key.posterior or source.prior_tiltable)
-        return able and not coarse.any() and self._tilts[key] < MOST_TILTS
+        return able and not coarse.any() and self.tilts[key] < MOST_TILTS
 
     def tilt(self, keys: Iterable[Key], region: Array) -> bool:
         """Refit over the region. Returns whether anything could be."""
         tasks = {
             key: self._tilted(key, region, FIRST_TILTED_DRAWS) for key in keys if self.can_tilt(key)
         }
-        self._tilts.update(tasks.keys())
+        self.tilts.update(tasks.keys())
         self._run(tasks)
         return bool(tasks)
 
@@ -157,7 +157,7 @@ class StageOne:
             if self.is_fixed(key):
                 continue
             if draws.base is None and self.can_tilt(key) and self._gains_by_tilt(key, factor):
-                self._tilts[key] += 1
+                self.tilts[key] += 1
                 tasks[key] = self._tilted(key, region, FIRST_TILTED_DRAWS)
             elif size < 1.2 * len(draws):
                 continue
@@ -175,9 +175,11 @@ class StageOne:
         exhausted = factor * len(self.draws[key]) > self._most(key)
         if not isinstance(estimate, Estimate):
             return exhausted and key.posterior
-        if factor >= 8 and not source.costly and source.density(not key.posterior).size <= SMALL:
-            return True
-        return exhausted and estimate.sample.in_window[0].effective < 1e-3 * len(self.draws[key])
+        nearby = estimate.sample.in_window[0].effective
+        if not source.costly and source.density(not key.posterior).size <= SMALL:
+            # With plenty of draws nearby, what is lacking is reach into the tails.
+            return exhausted or (factor >= 8 and nearby > WANTED_NEARBY / 2)
+        return exhausted and nearby < 1e-3 * len(self.draws[key])
 
     def marginals(self, keys: Iterable[Key], region: Array) -> dict[Key, Marginal]:
         """Each density, exact or else fitted to be accurate at the points of ``region``."""
@@ -195,7 +197,7 @@ class StageOne:
         self._run(missing)
         # Cheaper now than after a run of stage two has shown the lack.
         lacks = {key: WANTED_NEARBY / self._nearby(key, region) for key in missing}
-        self.grow({key: lack for key, lack in lacks.items() if 1.5 < lack < 8}, region)
+        self.grow({key: lack for key, lack in lacks.items() if 1.5 < lack < 25}, region)
         return {key: exact or self._estimated(key, region) for key, exact in found.items()}
 
     def _nearby(self, key: Key, region: Array) -> float:

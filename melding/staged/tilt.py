@@ -24,6 +24,7 @@ from melding.support import Support
 PINNED_CHAINS = 256
 PINNING_STEPS = (0.3, 0.7, 1.0, 1.0)  # of the way from each chain's start to its point
 START_DRAWS = 8000
+MARGIN = 0.7  # sds of the pinned chains
 DEGREES = {1: 6, 2: 4, 3: 4}  # by dimension; quadratic beyond
 
 
@@ -56,6 +57,10 @@ class Tilt:
     def slope(self, points: Array, pins: Array) -> Array:
         steps = 1e-4 * np.sqrt(np.diag(self.base.frame.covariances[0]))
         return central_differences(self.at, points, steps)
+
+    def covers(self, points: Array) -> Array:
+        # The draws end in a cliff, so a meld that comes near it may have been cut short by it.
+        return self.base.frame.distance(points) < self.base.radius - MARGIN
 
     def __call__(self, points: Array) -> Array:
         """As the ``base`` of the draws made under it."""
@@ -95,7 +100,9 @@ def _find_tilt(
     """The tilt, and states spread as it will spread them."""
     kept = resample(draws.weights, START_DRAWS, rng)
     own = spread_to_real(model.support, draws.shared[kept], rng)
-    bulk, window = NormalMixture.fit_normal(own), window_over(target).widened(0.7)
+    bulk, window = NormalMixture.fit_normal(own), window_over(target)
+    # If an earlier tilt fell short, the target is only the part of the meld that it let us see.
+    window = window.widened(0.7 if draws.base is None else 1.3)
     gap = window.means[0] - bulk.means[0]
     between = (bulk.covariances[0] + window.covariances[0]) / 2 + np.outer(gap, gap) / 6
     bridge = NormalMixture.around(bulk.means + gap / 2, between)
