@@ -67,9 +67,11 @@ class Entry:
 
     def choice(self, allowed: Iterable[str]) -> str:
         allowed = list(allowed)
-        if self.text(f"one of {', '.join(allowed)}") not in allowed:
-            raise self.mistake(f"there is no {self.value!r:.60}. {_choices(self.value, allowed)}")
-        return self.value
+        text = self.text(f"one of {', '.join(allowed)}")
+        for spelling in (text, text.lower()):
+            if spelling in allowed:
+                return spelling
+        raise self.mistake(f"there is no {text!r:.60}. {_choices(text, allowed)}")
 
     def text(self, what: str = "text in quotes") -> str:
         if not isinstance(self.value, str) or not self.value.strip() or "\0" in self.value:

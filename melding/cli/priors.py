@@ -12,6 +12,8 @@ from melding.cli.entries import Entry, is_numeric
 
 MAX_LENGTH = 100_000
 _EXAMPLE = 'a distribution such as "normal(0, 2)", or "flat"'
+_FROM_R_OR_BUGS = {"dnorm", "dlnorm", "dt", "dlogis", "ddexp", "dweib", "dbin", "dmnorm"}
+_FROM_R_OR_BUGS |= {"dgamma", "dbeta", "dunif", "dexp", "dpois", "dbinom"}
 
 FAMILIES: dict[str, Callable[..., Any]] = {
     "normal": lambda mean, sd: stats.norm(mean, sd),
@@ -47,10 +49,11 @@ def parse_prior(entry: Entry) -> Any:
     if text.lower() == "flat":
         return "flat"
     name, positional, named = _call(entry, text)
-    if name.startswith("d") and name not in FAMILIES and not name.startswith(("di", "do")):
+    if name in _FROM_R_OR_BUGS:
         raise entry.mistake(
-            f"{name} means different things in R and in JAGS or BUGS, whose dnorm takes a "
-            "precision. Write the prior as in Stan: JAGS's dnorm(0, 0.01) is normal(0, 10)."
+            f"write {name} as in Stan, since R's distributions differ from those of JAGS and BUGS. "
+            "JAGS's dnorm(0, 0.01) takes a precision, and is normal(0, 10). "
+            f"Choose from {', '.join(FAMILIES)}."
         )
     family = FAMILIES[Entry(name, entry.file, entry.path).choice(FAMILIES)]
     signature = inspect.signature(family)

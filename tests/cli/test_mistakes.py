@@ -18,6 +18,8 @@ PRIOR = 'prior = "normal(0, 2)"'
         ("seed = 1", "sead = 1", "sead", "Did you mean 'seed'"),
         ("seed = 1", "seed = true", "seed", "whole number"),
         ("seed = 1", "seed = ", "", "line 1"),
+        ("seed = 1", "seed =\xa01", "", r"'seed =\xa01'"),
+        ("seed = 1", 'sweep = "trail"', "sweep", "Did you mean 'trial'"),
         (PRIOR, f"{PRIOR}\nseed = 2", "submodels.trial.seed", "at the top"),
         (PRIOR, "", "submodels.trial.prior", "divide it out"),
         (PRIOR, 'prior = "dnorm(0, 0.01)"', "submodels.trial.prior", "precision"),

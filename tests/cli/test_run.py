@@ -119,6 +119,13 @@ def test_a_function_builds_a_submodel_from_files_beside_the_specification(projec
     assert "submodels.third.model" in project.err and "third_source.py, line 6" in project.err
 
 
+def test_a_specification_saved_on_windows_reads_the_same(project):
+    assert project.run("--check", add=POOLINGS) == 0
+    path, plans = project.folder / "meld.toml", project.out
+    path.write_text(path.read_text().replace("logar", "Logar"), "utf-8-sig", newline="\r\n")
+    assert project.command("run", path, "--check") == 0 and project.out == plans
+
+
 def test_inspect_shows_shapes_and_faults(project):
     stuck = pd.read_csv(project.folder / "trial.csv").assign(age=lambda t: t.age + 3 * t.chain)
     stuck.to_csv(project.folder / "stuck.csv", index=False)
