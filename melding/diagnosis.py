@@ -202,11 +202,11 @@ def _mend(origin: str) -> str:
     return "Ask for more draws, or reparameterise the sub-models that share it."
 
 
-def _overall(fit: xr.DataTree) -> Iterator[Finding]:
-    stage = "All stages together"
-    sizes = {str(name): data[0, 0].size for name, data in fit["posterior"].data_vars.items()}
-    shared = [name for name in sizes if "::" not in name]
-    ess = summary(fit, shared)["ess"]
+def _precision(fit: xr.DataTree, stage: str, shared: list[str]) -> Iterator[Finding]:
+    table = summary(fit, shared)
+    ess = table["ess"][table["mcse_mean"] != 0].fillna(0)  # A plugged-in value has no error.
+    if ess.empty:
+        return
     worst = str(ess.idxmin())
     text = (
         f"The least precise shared quantity, {worst!r}, has {ess.min():,.0f} effective draws: the "
@@ -223,6 +223,12 @@ def _overall(fit: xr.DataTree) -> Iterator[Finding]:
         yield _caution(stage, text, _mend(str(shares.idxmax()) if len(shares) else ""))
     else:
         yield Finding(stage, text)
+
+
+def _overall(fit: xr.DataTree) -> Iterator[Finding]:
+    stage = "All stages together"
+    sizes = {str(name): data[0, 0].size for name, data in fit["posterior"].data_vars.items()}
+    yield from _precision(fit, stage, [name for name in sizes if "::" not in name])
     numeric = [name for name in sizes if fit["posterior"][name].dtype.kind in "fiub"]
     scalars = [name for name in numeric if "::" in name and sizes[name] == 1][:MOST_CHECKED]
     if scalars and (own := summary(fit, scalars)["ess"]).min() < convergence.LEAST_ESS:

@@ -54,7 +54,10 @@ def priors(
         ends = np.quantile(view.region[:, column], [0.025, 0.975])
         band = axes.axvspan(*ends, color="#ececec", zorder=0)
         axes.set(xlabel=canvas.text(graph.column_names[column]), yticks=[])
-        axes.set_ylim(0, 1.03 * axes.get_ylim()[1])
+        # A prior that is infinite at a bound must not flatten everything else.
+        curves = np.nan_to_num([np.asarray(line.get_ydata()) for line in axes.lines])
+        inner = curves[:, len(axis) // 40 : len(axis) - len(axis) // 40]
+        axes.set_ylim(0, min(1.05 * curves.max(), 1.5 * inner.max()))
         axes.spines["left"].set_visible(False)
     canvas.legend(figure, [*drawn.items(), ("roughly where the meld lies", band)])
     note = "Each curve has unit area over the range shown. " + _SLICED * (len(graph.support) > 1)

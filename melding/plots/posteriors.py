@@ -85,10 +85,17 @@ def density(axes: Axes, values: Array, limits: tuple[float, float], **look: Any)
     levels, counts = np.unique(inside, return_counts=True)
     if len(levels) < 5 or (np.ptp(levels) < MOST_BARS and not (levels % 1).any()):
         return axes.plot(levels, counts / len(values), marker="o", markersize=4, **look)[0]
-    # Melded draws repeat one another, so smooth them as if there were only a thousand.
-    widening = 1.2 * max(len(values) / 1000, 1) ** 0.2
-    grid, height, _ = array_stats.kde(inside, bw="silverman", bw_fct=widening)
+    grid, height, _ = array_stats.kde(inside, bw=_bandwidth(inside))
     return axes.plot(grid, height * len(inside) / len(values), **look)[0]
+
+
+def _bandwidth(values: Array) -> float:
+    """Silverman's rule, on the scale of the narrowest mode. Melded draws repeat one another, so
+    they count as a thousand at most."""
+    edges = np.quantile(values, np.linspace(0, 1, 21))
+    # A normal's densest fifth is half an sd wide.
+    sd = 2 * np.min(edges[4:] - edges[:-4])
+    return float(max(1.2 * sd * min(len(values), 1000) ** -0.2, np.ptp(values) / 300))
 
 
 def _finite(values: Array) -> Array:

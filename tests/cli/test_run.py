@@ -1,5 +1,6 @@
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -146,3 +147,15 @@ def test_help_imports_nothing_heavy():
 def test_file_stems_are_distinct_on_any_file_system():
     stems = outputs.file_stems(["A", "a", "a-2", "../a", "", "日本"])
     assert len(set(stems)) == 6 and all(stem.replace("-", "").isalnum() for stem in stems)
+
+
+def test_the_documented_specification_is_accepted(project, rng):
+    page = (Path(__file__).parents[2] / "docs/command-line.md").read_text(encoding="utf-8")
+    (project.folder / "meld.toml").write_text(page.split("```toml")[1].split("```")[0])
+    for name in ("trial", "cohort"):
+        (project.folder / name).mkdir()
+    (project.folder / "trial.csv").rename(project.folder / "trial/1.csv")
+    (project.folder / "cohort/CODAindex.txt").write_text("beta[1] 1 500\nbeta[2] 501 1000\n")
+    lines = [f"{row % 500 + 1} {value}\n" for row, value in enumerate(rng.normal(size=1000))]
+    (project.folder / "cohort/CODAchain1.txt").write_text("".join(lines))
+    assert project.command("run", project.folder / "meld.toml", "--check") == 0, project.err

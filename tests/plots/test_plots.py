@@ -9,6 +9,7 @@ from scipy import stats
 
 import melding
 from melding import Meld, SpecificationError, Submodel, plots, pooling
+from melding.plots.posteriors import density
 
 PRIORS = {"first": stats.norm(-1, 1.5), "second": stats.norm(1, 1)}
 POSTERIORS = {"first": stats.norm(0, 0.6), "second": stats.norm(0.5, 0.5)}
@@ -55,6 +56,12 @@ def test_sources_are_drawn_under_their_own_names(fit):
     for line, posterior in zip(figure.axes[0].lines, POSTERIORS.values(), strict=False):
         centre = np.average(line.get_xdata(), weights=line.get_ydata())
         assert abs(centre - posterior.mean()) < 4 * posterior.std() / 1000**0.5
+
+
+def test_separate_modes_are_not_smoothed_away(rng):
+    values = rng.normal(rng.choice([-3, 3], 4000), 0.3)
+    x, height = density(plt.gca(), values, (-5, 5)).get_data()
+    assert np.interp([-3, 3], x, height) == pytest.approx(stats.norm.pdf(0, 0, 0.3) / 2, rel=0.25)
 
 
 def test_priors_and_pools_are_the_exact_curves(meld):
