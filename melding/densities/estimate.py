@@ -11,13 +11,14 @@ from scipy.special import logsumexp
 
 from melding.arrays import Array, normalised
 from melding.densities.automatic import Automatic, continued, parameter_count
-from melding.densities.parametric import Exact
+from melding.densities.parametric import Exact, Normal, SkewNormal
 from melding.densities.sample import Density, Estimator, Sample, radius, window_over, within
 from melding.densities.weighted import Weighted, WindowedDensity
 from melding.support import Support
 
 REPLICATES = 32
 FRINGE = 3  # effective draws beyond the contour that bounds a fit
+FLOOR_DEPTH = 3.0  # below the log density at that contour
 
 
 class Base(Protocol):
@@ -110,7 +111,18 @@ class Estimate:
 
     def log_density(self, values: Array) -> Array:
         points, offset = self._place(values)
-        return self.fitted.log_density(points) + offset
+        return self._floored(self.fitted, points) + offset
+
+    def _floored(self, density: Density, points: Array) -> Array:
+        """A flexible fit has holes where draws are lacking, and dividing by one traps the meld."""
+        heights = density.log_density(points)
+        kind = getattr(self.estimator, "inner", self.estimator)
+        if self.falls_away or isinstance(kind, Normal | SkewNormal | Exact):
+            return heights
+        floor = self._contour - FLOOR_DEPTH
+        if isinstance(self.fitted, WindowedDensity):
+            floor = floor + self.fitted.log_mean - self.fitted.window.log_density(points)
+        return np.maximum(heights, floor)
 
     @cached_property
     def _backing(self) -> tuple[Density, Sample]:
@@ -163,8 +175,10 @@ class Estimate:
         if not self._refits:
             # Too few draws lie near to measure the error, so call it as large as the signal.
             return self.sample.window.whiten(points)[0].T * 3
-        ours = self.fitted.log_density(points)
-        return np.array([scale * (fit.log_density(points) - ours) for scale, fit in self._refits])
+        ours = self._floored(self.fitted, points)
+        return np.array(
+            [scale * (self._floored(fit, points) - ours) for scale, fit in self._refits]
+        )
 
 
 def _with_enough_in_window(sample: Sample) -> Sample:

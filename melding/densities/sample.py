@@ -36,12 +36,13 @@ class Sample:
     scale: Support  # maps the points back to the user's scale
 
     @classmethod
-    def of(cls, points: Array, region: Array | None = None) -> Sample:
-        """From independent, equally weighted points. ``region`` holds points that matter."""
+    def of(cls, points: Array, region: Array | None = None, weights: Array | None = None) -> Sample:
+        """From independent points. ``region`` holds points that matter."""
         count, dimensions = points.shape
         window = window_over(points if region is None else region)
         blocks = np.arange(count) * 128 // count
-        return cls(points, np.full(count, 1 / count), blocks, 1.0, window, Support.of(dimensions))
+        weights = np.ones(count) if weights is None else weights
+        return cls(points, weights / weights.sum(), blocks, 1.0, window, Support.of(dimensions))
 
     @property
     def dimensions(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from typing import Any
@@ -83,16 +83,16 @@ def weights_around(priors: Priors, name: str, weight: float) -> dict[str, float]
 
 
 def prior_draws(
-    source: Source, columns: Iterable[int], size: int, rng: np.random.Generator
+    source: Source, columns: list[int], size: int, rng: np.random.Generator
 ) -> tuple[list[int], Draws | None]:
     """Those of a source's columns whose prior can be drawn from, and draws of them."""
-    proper = [column for column in columns if not source.is_flat([column])]
     if given := source.given_prior():
-        return proper, replace(given, shared=given.shared[:, proper])
+        return list(columns), replace(given, shared=given.shared[:, columns])
     stated = getattr(source, "prior", None)
-    if not proper or (stated is not None and not hasattr(stated, "sample")):
+    if stated is not None and not hasattr(stated, "sample"):
         return [], None
-    return proper, source.sample_prior(proper, size, rng)
+    proper = [column for column in columns if not source.is_flat([column])]
+    return proper, source.sample_prior(proper, size, rng) if proper else None
 
 
 class Normaliser:
@@ -109,25 +109,29 @@ class Normaliser:
         self.keys = tuple(dict.fromkeys(key for pool in pools for f in pool for key in f.keys))
         self.columns = np.unique(np.concatenate([key.columns for key in self.keys]))
         self.support = graph.support[self.columns]
-        bounded = np.isfinite(self.support.lower) & np.isfinite(self.support.upper)
-        known = {key: self._drawable(key) for key in self.keys}
+        proper = {key: self._proper_columns(key) for key in self.keys}
         for pool in pools:
-            held = set(self.columns[bounded]).union(*(known[k] for f in pool for k in f.keys))
+            held = set[int]().union(*(proper[key] for factor in pool for key in factor.keys))
             if loose := sorted(set(self.columns) - held):
                 names = list(dict.fromkeys(key.submodel for f in pool for key in f.keys))
                 raise SpecificationError(
-                    f"The prior of {graph.label(loose)!r} pooled from {names} is flat, or known "
-                    "only near the posterior, so it cannot be normalised and has no evidence. "
-                    "Give a proper prior with prior=, or some weight to a sub-model that has one."
+                    f"The prior of {graph.label(loose)!r} pooled from {names} is flat, so it "
+                    "cannot be normalised and has no evidence. Give a proper prior with prior=, or "
+                    "some weight to a sub-model that has one."
                 )
 
-    def _drawable(self, key: Key) -> set[int]:
-        source = self.graph.sources[key.submodel]
-        exact = source.exact_prior(self.graph.local(*key[:2]))
+    def _proper_columns(self, key: Key) -> set[int]:
+        source, local = self.graph.sources[key.submodel], self.graph.local(*key[:2])
+        exact = source.exact_prior(local)
         if exact is not None and exact.covers is not None:
-            return set()
-        pairs = zip(key.columns, self.graph.local(*key[:2]), strict=True)
-        return {column for column, local in pairs if not source.is_flat([local])}
+            raise SpecificationError(
+                f"Sub-model {key.submodel!r}: the prior of {self.graph.label(key.columns)!r} stored "
+                "with its fit is known only near the posterior, so a pool of it cannot be "
+                "normalised. Pass prior=, or meld the original sub-models all at once."
+            )
+        if exact is None or exact.normalised:
+            return set(key.columns)
+        return {c for c, own in zip(key.columns, local, strict=True) if not source.is_flat([own])}
 
     def pooled(self, log_marginals: Array) -> Array:
         """Each pool's log density, (pool, point), from the log marginals, (key, point)."""

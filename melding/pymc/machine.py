@@ -1,5 +1,6 @@
 """A log density and its gradient in machine code, callable from nutpie and from Numba."""
 
+import inspect
 import warnings
 from typing import Any
 
@@ -27,8 +28,9 @@ class Compiled:
             gradient = pt.grad(log_density, vector, disconnected_inputs="ignore")
             outputs = [pt.shape_padleft(log_density).astype("float64"), gradient]
             jitted = function([vector], outputs, "NUMBA").vm.jit_fn
-            # It takes *args, and a tuple of one array is passed just as that array is.
-            jitted.compile(signature := (types.UniTuple(_VECTOR, 1),))
+            # A cached function takes *args. A tuple of one array is passed just as that array is.
+            starred = inspect.getfullargspec(jitted.py_func).varargs
+            jitted.compile(signature := (types.UniTuple(_VECTOR, 1) if starred else _VECTOR,))
         self._code = jitted.overloads[signature]
         address = self._code.library.get_pointer_to_function(self._code.fndesc.llvm_func_name)
         self.address = np.array([address], np.uintp)

@@ -10,6 +10,7 @@ from pymc.logprob import transforms
 
 from melding.arrays import Array
 from melding.errors import SpecificationError
+from melding.pymc.bounded import interval
 from melding.pymc.compile import function
 from melding.pymc.snapshot import Snapshot
 from melding.quantities import Layout, Local, Quantity, locate, split_index
@@ -110,17 +111,8 @@ def make_evaluable(snapshot: Snapshot, positions: Array) -> tuple[Array, Support
         if isinstance(transform, transforms.IntervalTransform):
             ends = transform.args_fn(*rv.owner.inputs)
             if any(end is not None and snapshot.constant(end) is None for end in ends):
-                snapshot.transforms[rv] = _fixed_interval(*bounds)
+                snapshot.transforms[rv] = interval(own, snapshot.shapes[rv])
     coordinates = np.zeros(len(scale), int)
     for rv in holders:
         coordinates[snapshot.value_places[rv]] = snapshot.state_places[rv]
     return coordinates[positions], scale[positions]
-
-
-def _fixed_interval(lower: Any, upper: Any) -> Any:
-    ends = [
-        pt.as_tensor(np.asarray(e, float)) if np.isfinite(e).any() else None for e in (lower, upper)
-    ]
-    return (
-        None if all(end is None for end in ends) else transforms.IntervalTransform(lambda *_: ends)
-    )

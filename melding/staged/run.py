@@ -187,7 +187,7 @@ class Run:
         stage.sampler.draw(self.settings.length)
         return stage
 
-    def _move_region(self, stage: StageTwo) -> None:
+    def _move_region(self, stage: StageTwo, doubtful: bool) -> None:
         """Follow the draws, though not to infinity if an estimate has let them run away."""
         scale = self.plan.graph.support.smoothed()
         old = scale.to_real(self.region)
@@ -196,11 +196,14 @@ class Run:
         new = scale.to_real(points)
         wild = ~(np.abs(new - mean) <= reach) & ~self.plan.graph.support.integer
         tamed = scale.from_real(np.nan_to_num(new).clip(mean - reach, mean + reach))
-        self.region = np.where(wild, tamed, points)
+        points = np.where(wild, tamed, points)
+        # A doubtful run may have collapsed onto a flaw, so it can only add to the region.
+        self.region = np.concatenate([self.region[::2], points[::2]]) if doubtful else points
 
     def _repair_reach(self, stage: StageTwo) -> bool:
         """Mend supplies and estimates that fall short of where the meld lies."""
-        self._move_region(stage)
+        covers = checks.check_cover(stage)
+        self._move_region(stage, any(cover.uncovered > 0.5 for cover in covers.values()))
         one, graph = self.stage_one, self.plan.graph
         tilts, barred, more = [], set(), {}
         for number, supplied in enumerate(stage.supplied):
@@ -215,7 +218,7 @@ class Run:
             else:
                 tilts.append(key)
         moved = not all(one.serves(key, self.region) for key in stage.marginals)
-        for key, cover in checks.check_cover(stage).items():
+        for key, cover in covers.items():
             if cover.uncovered > checks.UNCOVERED and key in one.draws:
                 # More draws mend a small gap more cheaply than a tilt does.
                 if cover.uncovered > (0.1 if one.can_grow(key) else 0.02) and one.can_tilt(key):
