@@ -12,6 +12,7 @@ from melding.arrays import Array, resample, slopes
 from melding.densities.estimate import spread_to_real
 from melding.errors import UnreliableResult
 from melding.kernels import CHAINS, Population, Sampler, free_moves
+from melding.kernels.population import WALKERS
 from melding.plan import Plan, Role
 from melding.pooling.rule import Factor, Key, factor_columns
 from melding.staged import checks
@@ -22,7 +23,8 @@ from melding.staged.stage_two import MOST_JUMPING, StageTwo
 
 ROUNDS = 4
 PILOT_LENGTH = 64
-MOST_SWEEPS = 1024
+BURN_INS = 4  # each twice as long as the last
+TWINS = 256  # held values that get a second chain, to show whether chains forget their starts
 MOST_UNCOVERED = 0.1
 STRANDED = 0.005  # share of the held values that may be impossible downstream
 
@@ -66,9 +68,8 @@ class Conditional(StageTwo):
         self.free = np.setdiff1d(np.arange(population.states.shape[1]), self.fixed)
         integer = np.concatenate(whole)[self.free]
         self.continuous = self.free[~integer]
-        # Independent proposals suit one target, not a different one in each chain.
         links = [np.intersect1d(link.columns, self.continuous) for link in self.graph.links]
-        jumping = [own for own in links if 0 < len(own) <= MOST_JUMPING and point is not None]
+        jumping = [own for own in links if 0 < len(own) <= MOST_JUMPING]
         moves = free_moves(self.continuous, self.free[integer], jumping)
         self.sampler = Sampler(population, moves, rng)
 
@@ -97,6 +98,7 @@ class Conditional(StageTwo):
         while (memory := _memory(sampler.states[..., self.free])) > 0.5 and sampler.thin < 16:
             sampler.thin *= 2
             sampler.draw(PILOT_LENGTH)
+        starts.keep(np.arange(count + TWINS) % count)
         sampler.population = self._released(starts, sampler.states)
         sampler.thin *= max(3, int(np.ceil(-3 / np.log(np.clip(memory, 0.01, 0.95)))))
         self._burn_in()
@@ -120,23 +122,22 @@ class Conditional(StageTwo):
                 f"{self.upstream!r} are impossible in {list(self.evaluated)}, so the cut is "
                 "undefined there. Give the upstream prior the same bounds."
             )
-        spare = self.rng.choice(np.flatnonzero(possible), len(possible))
+        count = len(self.index)
+        possible[:TWINS] = possible[count:] = possible[:TWINS] & possible[count:]
+        spare = self.rng.choice(np.flatnonzero(possible), count)[np.arange(len(possible)) % count]
         population.keep(np.where(possible, np.arange(len(possible)), spare))
         return population
 
     def _burn_in(self) -> None:
-        """Run on until a further stretch no longer moves the means or the spreads."""
+        """Run until nothing drifts, and a chain is as far from its past as from its twin."""
         sampler = self.sampler
-        while sampler.thin <= MOST_SWEEPS:
-            sampler.draw(1)
+        for _ in range(BURN_INS):
+            sampler.draw(WALKERS)
             states = sampler.states[:, :, self.free]
-            white = (states - states.mean(axis=(0, 1))) / (states.std(axis=(0, 1)) + 1e-300)
-            features = np.concatenate([white, np.abs(white)], axis=2)
-            change = features[:, -1] - features[:, 0]
-            noise = change.std(axis=0) / len(change) ** 0.5
-            stuck = (states[:, -1] == states[:, 0]).all(axis=1).mean() * bool(len(self.continuous))
-            if (np.abs(change.mean(axis=0)) <= 4 * noise).all() and stuck < 0.01:
-                sampler.rows = sampler.rows[:, -1:]
+            early, late = np.moveaxis(states[:, [0, -1]] - states.mean(axis=(0, 1)), 1, 0)
+            apart = np.abs(late[:TWINS] - late[-TWINS:]) - np.abs(late - early)[:TWINS]
+            if all(map(_averages_zero, (late - early, np.abs(late) - np.abs(early), apart))):
+                sampler.rows = sampler.rows[:-TWINS, -1:]
                 return
             sampler.thin *= 2
         raise self._unmixed()
@@ -149,12 +150,17 @@ class Conditional(StageTwo):
         others = [name for name in self.graph.sources if name != self.upstream]
         return UnreliableResult(
             f"The chains for {others} do not settle with {self.graph.label(self.fixed)!r} held "
-            "fixed. Reparameterise those sub-models, or tighten their priors."
+            "fixed. They may have several modes: reparameterise them, or tighten their priors."
         )
 
 
 def _possible(population: Population) -> Array:
     return np.isfinite(population.values.sum(axis=0))
+
+
+def _averages_zero(changes: Array) -> bool:
+    noise = changes.std(axis=0) / len(changes) ** 0.5
+    return bool((np.abs(changes.mean(axis=0)) <= 4 * noise).all())
 
 
 def _memory(states: Array) -> float:

@@ -89,7 +89,8 @@ class Split:
         if not own.source.has_data:
             return self.p_value
         count = DRAWS // 2 if len(own.columns) <= 20 else DRAWS // 10
-        proper, draws = prior_draws(own.source, range(len(own.columns)), count, self.rng)
+        local = np.flatnonzero(np.isin(own.columns, self.columns)).tolist()
+        proper, draws = prior_draws(own.source, local, count, self.rng)
         if draws is None:
             return np.nan
         points = spread_to_real(own.support[proper], draws.shared, self.rng).clip(-1e100, 1e100)

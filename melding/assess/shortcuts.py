@@ -19,6 +19,7 @@ from melding.quantities import unknown_name
 from melding.results.posterior import posterior_and_error
 from melding.sources.melded import FORMAT_VERSION
 from melding.staged.attach import Attached, nearby
+from melding.staged.overlap import first_region
 from melding.staged.run import Outcome, Settings, fit_complaint, relied_on
 from melding.staged.stage_one import StageOne
 from melding.staged.stage_two import StageTwo
@@ -73,7 +74,8 @@ def _ready_upstream(one: StageOne, upstream: str) -> None:
     effective = draws.effective(draws.weights)
     wanted = convergence.LEAST_ESS * 4 if one.is_given(key) else convergence.SHARED_ESS
     if effective < wanted:
-        one.grow({key: convergence.SHARED_ESS / effective}, np.empty((0, 0)))
+        region = first_region(one.graph, one.first, one.runner.rng("upstream"))
+        one.grow({key: convergence.SHARED_ESS / effective}, region)
     draws = one.fit(upstream)
     if (effective := draws.effective(draws.weights)) < convergence.LEAST_ESS:
         raise UnreliableResult(

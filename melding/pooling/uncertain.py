@@ -125,8 +125,8 @@ class Normaliser:
         exact = source.exact_prior(local)
         if exact is not None and exact.covers is not None:
             raise SpecificationError(
-                f"Sub-model {key.submodel!r}: the prior of {self.graph.label(key.columns)!r} stored "
-                "with its fit is known only near the posterior, so a pool of it cannot be "
+                f"Sub-model {key.submodel!r}: the prior of {self.graph.label(key.columns)!r} "
+                "stored with its fit is known only near the posterior, so a pool of it cannot be "
                 "normalised. Pass prior=, or meld the original sub-models all at once."
             )
         if exact is None or exact.normalised:

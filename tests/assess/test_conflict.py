@@ -145,3 +145,22 @@ def test_information_shares_along_a_chain_add_up(rng, rule):
     shares = Meld(as_draws(chain(3, rng), rng), rule).information(**QUIET)
     np.testing.assert_allclose(shares.sum(), 1)
     assert shares.loc[("m0", "data"), "x0"] > 0.2 > 0.02 > shares.loc[("m0", "data"), "x1"] >= 0
+
+
+def test_elements_that_nobody_else_shares_are_left_out(rng):
+    x = rng.normal([5.0, 0.5], 0.5**0.5, (4, 5000, 2))
+    whole = Submodel.from_draws("whole", ["x"], {"x": x}, stats.norm([10, 0], 1))
+    one = Submodel.from_summary("one", ["x[1]"], 3, (3 - 1.96, 3 + 1.96), prior="flat")
+    row = Meld([whole, one]).conflict(**QUIET).loc["whole"]
+    assert (row["quantity"], row["dimensions"]) == ("x[1]", 1)
+    expected = 2 * stats.norm.sf(np.array([2, 3]) / 2**0.5)
+    assert_same_p([row["p_value"], row["prior_p_value"]], expected)
+
+
+def test_an_earlier_meld_is_tested_but_has_no_evidence(rng):
+    parts = on_links([["x", "y"]] * 3, rng)
+    fit = Meld(as_draws(parts[:2], rng)).sample(**QUIET)
+    meld = Meld([Submodel.from_draws("both", ["x", "y"], fit), parts[2].draws(rng)])
+    assert_same_p(meld.conflict(**QUIET)["p_value"], exact_p_values(parts)[2, 0])
+    with pytest.raises(SpecificationError, match="known only near the posterior"):
+        meld.sweep(evidence=True)

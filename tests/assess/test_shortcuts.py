@@ -80,3 +80,13 @@ def test_a_cut_outside_the_downstream_support_is_refused():
 def test_unknown_names_are_refused(rng, arguments):
     with pytest.raises(SpecificationError, match="Choose from"):
         Meld(as_draws(pair(), rng, 400)).shortcuts(*arguments)
+
+
+def test_a_cut_whose_chains_cannot_cross_between_modes_is_refused():
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, 10)
+        pm.Normal("y", pm.Normal("root", 0, 3) ** 2 + x, 0.1, observed=4.0)
+    upstream = Submodel.from_summary("up", ["x"], 0, (-0.2, 0.2), prior="flat")
+    meld = Meld([upstream, Submodel.from_pymc("down", model, ["x"])])
+    with pytest.raises(UnreliableResult, match="several modes"):
+        meld.shortcuts("up", "cut", **QUIET)

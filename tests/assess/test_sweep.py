@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy import stats
 from scipy.integrate import simpson
-from scipy.special import logsumexp
+from scipy.special import betaln, logsumexp
 
 from melding import Meld, SpecificationError, Submodel, pooling
 from melding.pooling.uncertain import weights_around
@@ -138,3 +138,17 @@ def test_bad_input_is_refused(options, message):
 def test_the_prior_of_a_weight_must_lie_between_0_and_1():
     with pytest.raises(SpecificationError, match="between 0 and 1"):
         pooling.UncertainWeights("a", stats.norm(0.5, 1))
+
+
+def test_evidence_for_a_proportion_counts_the_jacobian_and_a_bounded_flat_prior(rng):
+    # 3 in 10 under a uniform prior, and 6 in 10 under Beta(8, 2).
+    first = Submodel.from_draws(
+        "a", ["p"], {"p": rng.beta(4, 8, (4, 9000))}, "flat", support=(0, 1)
+    )
+    second = Submodel.from_draws("b", ["p"], {"p": rng.beta(14, 6, (4, 9000))}, stats.beta(8, 2))
+    points = Meld([first, second]).sweep("b", 5, evidence=True, **QUIET).points
+    w = points.index.to_numpy()
+    truth = betaln(10 + 7 * w, 12 + w) - betaln(1 + 7 * w, 1 + w)
+    assert (points["log_evidence_mcse"] < 0.1).all()
+    error = np.abs(points["log_evidence"] - (truth - truth[2]))
+    assert (error <= 4 * points["log_evidence_mcse"] + 1e-9).all()
