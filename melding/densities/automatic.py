@@ -19,7 +19,7 @@ from melding.densities.weighted import Weighted, WindowedDensity
 CLEAR_GAIN = 1.5  # standard errors by which a richer estimator must win
 LEAST_GAIN = 1e-5  # in mean log density
 TRIAL_POINTS = 60_000
-PLENTY = 1000  # effective draws
+PLENTY = 10_000  # effective draws under the window
 
 
 @dataclass(frozen=True)
@@ -42,9 +42,9 @@ class Automatic:
             return overall.estimator, overall.rival
         folds = _folds(tilted, rng)
         local = _climb(folds, rng)
-        if not windowed and tilted.effective < 10 * PLENTY:
-            # With plenty of draws under the window, only a simple plain fit could do better.
-            overall = _climb(_folds(sample, rng), rng, simple=tilted.effective > PLENTY)
+        if not windowed and tilted.effective < PLENTY:
+            # Only a simple plain fit can do better, by also using the draws outside the window.
+            overall = _climb(_folds(sample, rng), rng, simple=True)
             if not _is_clear(_local_gains(overall, local, folds, sample.window, rng), folds):
                 return overall.estimator, overall.rival or Weighted(local.estimator)
         return Weighted(local.estimator), local.rival and Weighted(local.rival)

@@ -183,7 +183,7 @@ class Estimate:
 
 def _with_enough_in_window(sample: Sample) -> Sample:
     """Widen the window until enough draws lie under it for a fit."""
-    enough = min(100 * parameter_count(sample.dimensions), sample.effective / 4)
+    enough = min(max(100 * parameter_count(sample.dimensions), 15_000), sample.effective / 4)
     for _ in range(12):
         if sample.in_window[0].effective >= enough:
             break

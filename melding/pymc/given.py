@@ -91,7 +91,7 @@ def check_scores(source: Source, density: ModelDensity, states: Array) -> None:
             raise _mismatch(source, "its draws are impossible under the model")
         sides = np.stack([scores, centred * scores + 1])
         size = np.abs(sides.mean(axis=1))
-        wrong = size > 0.2 * sides.std(axis=1) * (1 + 30 / len(states) ** 0.5)
+        wrong = size > np.array([[9], [6]]) * sides.std(axis=1) / len(states) ** 0.5
         wrong[1] &= size[1] > 0.5
         wrong = wrong.any(axis=0) & ~density.integer
         # Neither identity holds where the density ends at a wall.

@@ -21,7 +21,7 @@ def pooled_prior(stage: StageTwo) -> xr.Dataset | None:
         return None
     keys = dict.fromkeys(key for factor in stage.plan.pool for key in factor.keys)
     try:
-        marginals = stage.stage_one.marginals(keys, region)
+        marginals = stage.stage_one.marginals(keys, region, rough=True)
     except (SpecificationError, UnreliableResult):
         return None
     if any(m.covers and m.covers(region[:, k.columns]).mean() < 0.95 for k, m in marginals.items()):

@@ -47,8 +47,6 @@ def check_supply(stage: StageTwo, number: int) -> SupplyCheck:
     usable = np.isfinite(log_weights)
     if np.count_nonzero(usable) < 25:
         return SupplyCheck(int(np.count_nonzero(visits)), 0.0, np.inf, 1.0)
-    # A tilted supply was aimed at the meld, so its normal fit says nothing about its tails.
-    smoothed = draws.base is not None and log_weights is not supply.log_weight
     possible = np.isfinite(supply.log_weight)
     edge_mass = _edge_mass(supply.real[possible], visits[possible])
     if draws.base is not None:
@@ -58,7 +56,7 @@ def check_supply(stage: StageTwo, number: int) -> SupplyCheck:
     return SupplyCheck(
         int(np.count_nonzero(visits)),
         effective_count(np.exp(log_weights - log_weights.max())) / len(draws),
-        0.0 if smoothed else convergence.k_hat(log_weights[usable]),
+        convergence.k_hat(log_weights[usable]),
         edge_mass,
     )
 

@@ -46,16 +46,19 @@ def first_region(graph: Graph, fits: Mapping[str, Draws], rng: np.random.Generat
 
 
 def weights_towards(support: Support, values: Array, log_weight: Array, region: Array) -> Array:
-    """Roughly the weights that turn these draws into the region's, from normal fits to both."""
+    """Roughly the weights that turn these draws into the region's, from normal fits to both.
+
+    The draws' own weights say only which are usable: what counts is where the draws lie.
+    """
     usable = support.contains(values) & np.isfinite(log_weight)
     weights = np.zeros(len(values))
     if np.count_nonzero(usable) > values.shape[1] + 1:
         rng = np.random.default_rng(0)
         points = spread_to_real(support, values[usable], rng).clip(-1e100, 1e100)
-        own = NormalMixture.fit_normal(points, normalised(log_weight[usable]))
+        own = NormalMixture.fit_normal(points)
         aim = NormalMixture.fit_normal(spread_to_real(support, region, rng))
         # A normal's tails would give a heavy-tailed supply's outliers all the weight.
         near = own.clamp(points, float(np.quantile(own.distance(points), 0.99)))[0]
         ratio = aim.log_density(points) - own.log_density(near)
-        weights[usable] = normalised(log_weight[usable] + ratio)
+        weights[usable] = normalised(ratio)
     return weights

@@ -24,6 +24,7 @@ from melding.staged.stage_two import StageTwo
 MAX_ROUNDS = 16
 MAX_THIN = 128
 STORED_DRAWS = 10_000
+STOCK = 6000  # useful draws that a supply needs for the meld to reach its target
 ENOUGH_FROM_GIVEN = 400  # effective draws, below which a given fit is run again if it can be
 
 
@@ -126,6 +127,7 @@ class Run:
 
     def finish(self) -> Outcome:
         self._plan()
+        self._stock_supplies()
         for round_number in range(MAX_ROUNDS):
             last = round_number == MAX_ROUNDS - 1
             stage = self._start()
@@ -154,6 +156,15 @@ class Run:
             if not failed:
                 return
             self.barred.update(failed)
+
+    def _stock_supplies(self) -> None:
+        """Draw what the suppliers will plainly need, without waiting for stage two to say so."""
+        one, lacks = self.stage_one, {}
+        for name in self.plan.named(Role.SUPPLIER):
+            lack = STOCK / self._merit(self.plan.graph.sources[name])
+            if 1.5 < lack < 12 and not one.is_given(one.key(name)) and not fit_complaint(one, name):
+                lacks[one.key(name)] = lack
+        one.grow(lacks, self.region, may_tilt=False)
 
     def _merit(self, source: Source) -> float:
         """About how many effective draws it would supply, or 0 if it had better not."""
@@ -219,12 +230,15 @@ class Run:
                 tilts.append(key)
         moved = not all(one.serves(key, self.region) for key in stage.marginals)
         for key, cover in covers.items():
-            if cover.uncovered > checks.UNCOVERED and key in one.draws:
-                # More draws mend a small gap more cheaply than a tilt does.
-                if cover.uncovered > (0.1 if one.can_grow(key) else 0.02) and one.can_tilt(key):
-                    tilts.append(key)
-                else:
-                    more[key] = min(cover.uncovered / 0.0015, 20.0)
+            if cover.uncovered <= checks.UNCOVERED or key not in one.draws:
+                continue
+            # More draws mend a small gap more cheaply than a tilt does, unless a tilt made it.
+            tilted = one.draws[key].base is not None
+            patient = one.can_grow(key) and one.key(key.submodel) not in tilts
+            if one.can_tilt(key) and (tilted or cover.uncovered > (0.1 if patient else 0.02)):
+                tilts.append(key)
+            elif not tilted:
+                more[key] = min(cover.uncovered / 0.0015, 20.0)
         if barred:
             self.repairs += [
                 f"{name!r} did not reach far enough to supply" for name in sorted(barred)
@@ -232,10 +246,9 @@ class Run:
             self.barred |= barred
             self._plan()
             return True
-        if one.tilt(tilts, self.region):
-            self.repairs += [f"refitted {one.describe(key)} under a tilt" for key in tilts]
-            return True
-        return one.grow(more, self.region) or moved
+        tilted = one.tilt(tilts, self.region)
+        self.repairs += [f"refitted {one.describe(key)} under a tilt" for key in tilts]
+        return one.grow(more, self.region) or tilted or moved
 
     def _lengthen(self, outcome: Outcome, most_thin: int) -> Outcome:
         stage, sampler = outcome.stage, outcome.stage.sampler

@@ -45,6 +45,7 @@ class StageOne:
         self._caution: Counter[Key] = Counter()
         self.tilts: Counter[Key] = Counter()  # in the current run
         self._given: set[Key] = set()
+        self._sized: set[Key] = set()
         missing = []
         for name, source in graph.sources.items():
             if source.given is None:
@@ -147,7 +148,7 @@ class StageOne:
         draws = self.draws[key]
         return not self.is_fixed(key) and draws.base is None and 3 * len(draws) < self._most(key)
 
-    def grow(self, factors: Mapping[Key, float], region: Array) -> bool:
+    def grow(self, factors: Mapping[Key, float], region: Array, may_tilt: bool = True) -> bool:
         """Multiply the number of draws, within limits. Returns whether any could be added."""
         tasks = {}
         for key, factor in factors.items():
@@ -156,7 +157,12 @@ class StageOne:
             size = min(int(len(draws) * np.clip(factor, 1.5, 40)), most)
             if self.is_fixed(key):
                 continue
-            if draws.base is None and self.can_tilt(key) and self._gains_by_tilt(key, factor):
+            if (
+                may_tilt
+                and draws.base is None
+                and self.can_tilt(key)
+                and self._gains_by_tilt(key, factor)
+            ):
                 self.tilts[key] += 1
                 tasks[key] = self._tilted(key, region, FIRST_TILTED_DRAWS)
             elif size < 1.2 * len(draws):
@@ -181,8 +187,13 @@ class StageOne:
             return exhausted or (factor >= 8 and nearby > WANTED_NEARBY / 2)
         return exhausted and nearby < 1e-3 * len(self.draws[key])
 
-    def marginals(self, keys: Iterable[Key], region: Array) -> dict[Key, Marginal]:
-        """Each density, exact or else fitted to be accurate at the points of ``region``."""
+    def marginals(
+        self, keys: Iterable[Key], region: Array, rough: bool = False
+    ) -> dict[Key, Marginal]:
+        """Each density, exact or else fitted to be accurate at the points of ``region``.
+
+        ``rough`` makes do with a first batch of prior draws.
+        """
         found = {
             key: None if key.posterior else self._source(key).exact_prior(self._local(key))
             for key in keys
@@ -195,9 +206,16 @@ class StageOne:
             else:
                 missing[key] = self._fresh(key, FIRST_PRIOR_DRAWS)
         self._run(missing)
-        # Cheaper now than after a run of stage two has shown the lack.
-        lacks = {key: WANTED_NEARBY / self._nearby(key, region) for key in missing}
-        self.grow({key: lack for key, lack in lacks.items() if 1.5 < lack < 25}, region)
+        if not rough:
+            # Drawing more now is cheaper than after a run of stage two has shown the lack.
+            unsized = [
+                k for k in found if k in self.draws and not k.posterior and k not in self._sized
+            ]
+            self._sized.update(unsized)
+            lacks = {key: WANTED_NEARBY / self._nearby(key, region) for key in unsized}
+            self.grow(
+                {key: min(lack, 20) for key, lack in lacks.items() if lack > 1.5}, region, False
+            )
         return {key: exact or self._estimated(key, region) for key, exact in found.items()}
 
     def _nearby(self, key: Key, region: Array) -> float:

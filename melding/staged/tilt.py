@@ -102,7 +102,7 @@ def _find_tilt(
     own = spread_to_real(model.support, draws.shared[kept], rng)
     bulk, window = NormalMixture.fit_normal(own), window_over(target)
     # If an earlier tilt fell short, the target is only the part of the meld that it let us see.
-    window = window.widened(0.7 if draws.base is None else 1.3)
+    window = window.widened(0.7 if draws.base is None else 1.8)
     gap = window.means[0] - bulk.means[0]
     between = (bulk.covariances[0] + window.covariances[0]) / 2 + np.outer(gap, gap) / 6
     bridge = NormalMixture.around(bulk.means + gap / 2, between)
