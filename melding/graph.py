@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import copy
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 import networkx as nx
@@ -11,6 +12,7 @@ import numpy as np
 
 from melding.arrays import Array
 from melding.errors import SpecificationError
+from melding.plates.members import Member
 from melding.quantities import Layout, Quantity, columns_of, consecutive, split_index, unknown_name
 from melding.sources.base import Source
 from melding.support import Support
@@ -31,7 +33,9 @@ class Link:
 class Graph:
     def __init__(self, sources: Sequence[Source]) -> None:
         _check_names(sources)
-        self.sources = {source.name: source for source in sources}
+        self.members = {s.name: [m.name for m in s.members or [s]] for s in sources}
+        self._parents = {m: name for name, members in self.members.items() for m in members}
+        self.sources = {m.name: m for source in sources for m in source.members or [source]}
         holders: dict[str, list[tuple[str, Quantity]]] = {}
         for source in sources:
             for quantity in source.quantities:
@@ -49,10 +53,31 @@ class Graph:
             )
         self.quantities = dict(zip(self.layouts, consecutive(sizes), strict=True))
         self.column_names = [e for n, lay in self.layouts.items() for e in lay.element_names(n)]
-        self.columns = {source.name: self._columns(source) for source in sources}
+        self.columns: dict[str, Array] = {}
+        for source in sources:
+            columns = self._columns(source)
+            for member in source.members or [source]:
+                own = member.columns if isinstance(member, Member) else slice(None)
+                self.columns[member.name] = columns[own]
         self.support = self._common_support()
         self.links = self.links_among(np.arange(len(self.column_names)))
         self.network = self._network()
+
+    def parent_name(self, name: str) -> str:
+        """The sub-model as the user named it: for a plate's member, the whole plate."""
+        return self._parents[name]
+
+    def by_member[T](self, named: Mapping[str, T]) -> dict[str, T]:
+        """What is given for a plate goes to each member that has nothing of its own."""
+        inherited = {m: value for name, value in named.items() for m in self.members.get(name, ())}
+        kept = {n: v for n, v in named.items() if n in self.sources or n not in self.members}
+        return inherited | kept
+
+    def with_source(self, source: Source) -> Graph:
+        """The same graph, with a stand-in for the source of that name."""
+        other = copy.copy(self)
+        other.sources = self.sources | {source.name: source}
+        return other
 
     def _columns(self, source: Source) -> Array:
         """The column of each of the source's own columns."""
@@ -119,7 +144,10 @@ class Graph:
         """A bipartite graph of sub-model names and links."""
         for name, columns in self.quantities.items():
             holders = {
-                m for link in self.links if set(link.columns) & set(columns) for m in link.submodels
+                self.parent_name(m)
+                for link in self.links
+                if set(link.columns) & set(columns)
+                for m in link.submodels
             }
             if len(holders) == 1:
                 raise unknown_name(
@@ -128,10 +156,10 @@ class Graph:
                     [other for other in self.quantities if other != name] or ["another name"],
                 )
         network = nx.Graph((name, link) for link in self.links for name in link.submodels)
-        if not nx.is_connected(network):
-            groups = [
-                sorted(part & self.sources.keys()) for part in nx.connected_components(network)
-            ]
+        # Plates that meet only each other fall into one part for each member, which is no mistake.
+        whole = nx.relabel_nodes(network, self._parents)
+        if not nx.is_connected(whole):
+            groups = [sorted(part & self.members.keys()) for part in nx.connected_components(whole)]
             raise SpecificationError(
                 f"The graph is disconnected: the groups {groups} share nothing with each other. "
                 "Link them by a shared name, or meld each group by itself."
@@ -157,7 +185,8 @@ def _check_names(sources: Sequence[Source]) -> None:
         raise SpecificationError(
             f"A meld needs from 2 to {MAX_SUBMODELS} sub-models, and was given {len(sources)}."
         )
-    name, count = Counter(source.name for source in sources).most_common(1)[0]
+    names = [each.name for source in sources for each in (source, *source.members)]
+    name, count = Counter(names).most_common(1)[0]
     if count > 1:
         raise SpecificationError(f"{count} sub-models are named {name!r}. Give each its own name.")
 

@@ -19,6 +19,7 @@ from melding import progress
 from melding.errors import SpecificationError, UnreliableResult
 from melding.graph import Graph
 from melding.plan import Plan
+from melding.plates.stage_one import stage_one_for
 from melding.pooling import Logarithmic, PoolingRule
 from melding.quantities import unknown_name
 from melding.results.tree import to_tree
@@ -62,8 +63,9 @@ class Meld:
                 )
         self.structure = Graph([submodel.source for submodel in self.submodels])
         self.pooling = Logarithmic() if pooling is None else pooling
-        self.estimator = estimator
-        _check_estimators(estimator, self.structure)
+        named = isinstance(estimator, Mapping)
+        self.estimator = self.structure.by_member(estimator) if named else estimator  # type: ignore[arg-type]
+        _check_estimators(self.estimator, self.structure)
         # Fits under the latest seed, which later calls with that seed reuse.
         self._memory: tuple[int, dict[str, Draws]] = (-1, {})
         if pooling is not None:
@@ -79,7 +81,7 @@ class Meld:
         return Plan.make(self.structure, self.pooling)
 
     def __repr__(self) -> str:
-        return f"Meld({list(self.structure.sources)}, pooling={self.pooling!r})"
+        return f"Meld({list(self.structure.members)}, pooling={self.pooling!r})"
 
     def _repr_html_(self) -> str:
         from melding.report import meld_html
@@ -305,7 +307,7 @@ class Meld:
         runner = Runner(seed, executor, None if cache is None else Cache(cache), self._memory[1])
         # The matrices are small, so threads only slow them, and change their rounding.
         with progress.shown(progressbar), threadpool_limits(1):
-            yield StageOne(self.structure, runner, self.estimator)
+            yield stage_one_for(self.structure, runner, self.estimator)
 
     def _settings(self, draws: int | None, chains: int, plain: bool = False) -> Settings:
         for name, value in (("draws", 1 if draws is None else draws), ("chains", chains)):

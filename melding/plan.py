@@ -85,10 +85,14 @@ class Plan:
         source = self.graph.sources[key.submodel]
         return not key.posterior and source.exact_prior(self.graph.local(*key[:2])) is not None
 
+    def _is_averaged(self, key: Key) -> bool:
+        common = self.graph.sources[key.submodel].common
+        return common is not None and common.averages(self.graph.local(*key[:2]))
+
     def _check(self, key: Key, needs_normalised: bool) -> None:
         marginal = self.graph.sources[key.submodel].exact_prior(self.graph.local(*key[:2]))
         context = f"Sub-model {key.submodel!r}: the prior of {self.graph.label(key.columns)!r}"
-        if marginal is None and len(key.columns) > MAX_ESTIMATED:
+        if marginal is None and len(key.columns) > MAX_ESTIMATED and not self._is_averaged(key):
             raise SpecificationError(
                 f"{context} would be estimated in {len(key.columns)} dimensions, past the limit of "
                 f"{MAX_ESTIMATED}. State it with prior=, or let this sub-model be the dictator."
@@ -127,4 +131,4 @@ def _merit_unseen(graph: Graph, source: Source) -> float:
     own = [link for link in graph.links if source.name in link.submodels]
     demands = sum(len(link.columns) * (len(link.submodels) - 1) for link in own)
     useful = source.has_data or not source.evaluable
-    return 1 / demands if useful and (0 < demands <= 12 or source.plate) else 0.0
+    return 1 / demands if useful and 0 < demands <= 12 else 0.0

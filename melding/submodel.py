@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from melding.errors import SpecificationError
+from melding.plates.draws import DrawnPlate
 from melding.quantities import Bounds, Shared, Supports
 from melding.sources.base import Source
 from melding.sources.draws import DrawsSource
@@ -62,7 +63,7 @@ class Submodel:
         ``posterior`` is a fit of it that already exists. ``prior`` states the prior of the shared
         quantities, as in :meth:`from_draws`, in place of working it out. ``prior_potentials``
         lists the Potentials that belong to the prior; the rest are likelihood. ``plate`` names a
-        dimension whose members are independent in this model, to be swapped one at a time.
+        dimension whose members are independent, outright or given the variables that lack it.
         """
         from melding.pymc.source import PyMCSource
 
@@ -80,6 +81,7 @@ class Submodel:
         *,
         support: Supports = None,
         weights: Any = None,
+        plate: str | None = None,
     ) -> Submodel:
         """A fit from any tool.
 
@@ -87,8 +89,12 @@ class Submodel:
         (chain, draw, ...). ``prior`` is the prior that the fit gave the shared quantities: draws in
         the same forms, a frozen SciPy distribution, a mapping of names to independent ones, or
         ``"flat"``. It defaults to the prior stored with the fit. ``weights`` has one per draw.
+        ``plate`` names a dimension whose members are independent in the fit and its prior.
         """
-        return cls(DrawsSource(name, shared, posterior, prior, support, weights))
+        source = DrawsSource(name, shared, posterior, prior, support, weights)
+        if plate is not None:
+            source.members = DrawnPlate(source, plate).members
+        return cls(source)
 
     @classmethod
     def from_summary(

@@ -10,7 +10,6 @@ import xarray as xr
 
 from melding.arrays import Array
 from melding.densities.normals import NormalMixture
-from melding.graph import Graph
 from melding.meld import finished_fit
 from melding.plan import Plan
 from melding.pooling import PoolingRule
@@ -84,8 +83,8 @@ def fit_with(
 ) -> xr.DataTree:
     """The other sub-models' fits come from the runner's memory."""
     name = stand_in.name
-    graph = Graph(list((one.graph.sources | {name: stand_in}).values()))
-    run = Run(Plan.make(graph, rule), StageOne(graph, one.runner, one.estimators), Settings())
+    graph = one.graph.with_source(stand_in)
+    run = Run(Plan.make(graph, rule), type(one)(graph, one.runner, one.estimators), Settings())
     run.barred.add(name)
     if not isinstance(stand_in, AsNormal):
         fit = stand_in.given

@@ -37,12 +37,12 @@ class Dictatorial:
         graph = priors.graph
         owners = self.owner.values() if isinstance(self.owner, Mapping) else [self.owner]
         for name in owners:
-            if not isinstance(name, str) or name not in graph.sources:
+            if not isinstance(name, str) or name not in graph.members:
                 raise unknown_name(
-                    "Dictatorial pooling: there is no sub-model", name, graph.sources
+                    "Dictatorial pooling: there is no sub-model", name, graph.members
                 )
         if isinstance(self.owner, str):
-            return {self.owner: set(priors.of(self.owner).columns)}
+            return {name: set(priors.of(name).columns) for name in graph.members[self.owner]}
         named = {name: [column] for column, name in enumerate(graph.column_names)}
         named |= {name: columns.tolist() for name, columns in graph.quantities.items()}
         owner_of: dict[int, str] = {}
@@ -51,13 +51,15 @@ class Dictatorial:
                 raise unknown_name(
                     "Dictatorial pooling: nothing shares", quantity, graph.quantities
                 )
-            if not set(named[quantity]) <= set(graph.columns[name]):
+            held = {int(c): member for member in graph.members[name] for c in graph.columns[member]}
+            if not set(named[quantity]) <= held.keys():
                 raise SpecificationError(
                     f"Dictatorial pooling: sub-model {name!r} does not share {quantity!r}, so it "
                     "has no prior for it. Name an owner that shares it."
                 )
-            owner_of |= dict.fromkeys(priors.columns.intersection(named[quantity]), name)
-        return {name: {c for c, owner in owner_of.items() if owner == name} for name in owners}
+            owner_of |= {c: held[c] for c in priors.columns.intersection(named[quantity])}
+        members = [member for name in owners for member in graph.members[name]]
+        return {name: {c for c, owner in owner_of.items() if owner == name} for name in members}
 
     def __repr__(self) -> str:
         return f"Dictatorial({self.owner!r}" + (f", rest={self.rest!r})" if self.rest else ")")

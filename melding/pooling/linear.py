@@ -52,7 +52,7 @@ class Pointwise:
         return [
             Combination(
                 tuple(priors.of(name, link.columns) for name in link.submodels),
-                partial(self._apply, link.submodels),
+                partial(self._apply, tuple(map(priors.graph.parent_name, link.submodels))),
             )
             for link in priors.links
         ]

@@ -37,7 +37,8 @@ def default_weights(priors: Priors) -> dict[str, float]:
     for name in priors.submodels:
         links = [link for link in priors.links if name in link.submodels]
         for variable, columns in priors.graph.variables_of(name).items():
-            if sum(not set(link.columns).isdisjoint(columns) for link in links) > 1:
+            own = [link for link in links if not set(link.columns).isdisjoint(columns)]
+            if len({tuple(map(priors.graph.parent_name, link.submodels)) for link in own}) > 1:
                 raise SpecificationError(
                     f"Sub-model {name!r}: {variable!r} gathers its elements from several "
                     "sub-models, and default weights would take a root of its joint prior. Choose "

@@ -96,9 +96,10 @@ class Priors:
         """A weight for each sub-model, with some weight on every link."""
         if not isinstance(weights, Mapping):
             weights = dict.fromkeys(self.submodels, weights)
-        for name in weights.keys() - self.graph.sources.keys():
-            raise unknown_name(f"{rule} pooling: there is no sub-model", name, self.graph.sources)
-        if missing := [name for name in self.submodels if name not in weights]:
+        graph, weights = self.graph, self.graph.by_member(weights)
+        for name in weights.keys() - graph.sources.keys():
+            raise unknown_name(f"{rule} pooling: there is no sub-model", name, graph.members)
+        if missing := [*{graph.parent_name(m): 0 for m in self.submodels if m not in weights}]:
             raise SpecificationError(
                 f"{rule} pooling has no weight for {missing}. Give every sub-model one, even if 0."
             )

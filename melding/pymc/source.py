@@ -15,6 +15,7 @@ from melding.errors import SpecificationError
 from melding.pymc.compile import batched
 from melding.pymc.density import ModelDensity, Rebuilt
 from melding.pymc.given import check_scores, given_states
+from melding.pymc.plated import add_plate
 from melding.pymc.prior import PriorPart
 from melding.pymc.shared import find, make_evaluable
 from melding.pymc.snapshot import Snapshot
@@ -62,6 +63,8 @@ class PyMCSource(Rebuilt, StatedSource):
         self.positions, self.scale = mapped or (None, self.support)
         if posterior is not None:
             self.given = self._take_over(posterior)
+        if plate is not None:
+            add_plate(self, plate)
 
     def _take_over(self, posterior: Any) -> Draws:
         tree, dataset = load_group(self.name, posterior, "posterior")

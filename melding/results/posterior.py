@@ -1,6 +1,7 @@
 """The draws of a run, and their errors, as labelled datasets."""
 
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -8,9 +9,13 @@ import xarray as xr
 
 from melding.arrays import Array
 from melding.graph import Graph
+from melding.plates.members import Member, stacked
 from melding.quantities import Layout
 from melding.sources.base import Variables
+from melding.staged.error import Use
 from melding.staged.run import Outcome, Settings
+
+ATTACHED = "attached from nearby stage-one draws"
 
 
 def shared_variables(graph: Graph, points: Array) -> Variables:
@@ -29,8 +34,8 @@ def own_name(submodel: str, variable: str) -> str:
 def posterior_and_error(outcome: Outcome, settings: Settings) -> tuple[xr.Dataset, xr.Dataset]:
     stage = outcome.stage
     named = [("", n, v) for n, v in shared_variables(stage.graph, stage.points).items()]
-    for owner, attached in outcome.attached.items():
-        named += [(owner, own_name(owner, n), v) for n, v in attached.variables.items()]
+    for owner, variables in _own_variables(outcome).items():
+        named += [(owner, own_name(owner, n), v) for n, v in variables.items()]
     rows = returned_rows(len(stage.points), settings)
     uses = {
         owner: outcome.errors.use(owner, attached.index)
@@ -38,21 +43,47 @@ def posterior_and_error(outcome: Outcome, settings: Settings) -> tuple[xr.Datase
         if attached.index is not None
     }
     axes = Axes({name for _, name, _ in named})
-    posterior, errors = {}, {}
+    posterior: dict[str, tuple[Any, ...]] = {}
+    errors = {}
     for owner, name, (layout, values) in named:
         dims = axes.add(owner, name, layout)
         posterior[name] = ("chain", "draw", *dims), values[rows]
         if values.dtype.kind in "fiub":
-            variances = [
-                # Returning fewer draws than were stored adds the noise of choosing them.
-                budget.total + budget.variance * (1 / rows.size - 1 / len(values))
-                for budget in (
-                    outcome.errors.budget(part, uses.get(owner)) for part in _slabs(values)
-                )
-            ]
-            errors[name] = dims, np.sqrt(np.concatenate(variances)).reshape(layout.shape)
+            error = _error(outcome, values, uses.get(owner), rows.size)
+            for member in _members(stage.graph, owner):
+                if member.name in uses:
+                    own = np.moveaxis(error, axis := layout.dims.index(member.plate), 0)
+                    part = values.take(member.number, 1 + axis)
+                    own[member.number] = _error(outcome, part, uses[member.name], rows.size)
+                    posterior[name] = (*posterior[name][:2], {"approximate": ATTACHED})
+            errors[name] = dims, error
     sampled = {"chain": np.arange(rows.shape[0]), "draw": np.arange(rows.shape[1])}
     return xr.Dataset(posterior, axes.coords | sampled), xr.Dataset(errors, axes.coords)
+
+
+def _members(graph: Graph, owner: str) -> list[Member]:
+    sources = [graph.sources[name] for name in graph.members.get(owner, ())]
+    return [source for source in sources if isinstance(source, Member)]
+
+
+def _own_variables(outcome: Outcome) -> dict[str, Variables]:
+    """By sub-model, with a plate's members stacked again unless a shortcut took some out."""
+    graph, found = outcome.stage.graph, {}
+    for owner, names in graph.members.items():
+        parts = {name: outcome.attached[name].variables for name in names}
+        members = _members(graph, owner)
+        whole = members and all(parts.values())
+        found |= {owner: stacked(members, list(parts.values()))} if whole else parts
+    return found
+
+
+def _error(outcome: Outcome, values: Array, use: Use | None, returned: int) -> Array:
+    variances = [
+        # Returning fewer draws than were stored adds the noise of choosing them.
+        budget.total + budget.variance * (1 / returned - 1 / len(values))
+        for budget in (outcome.errors.budget(part, use) for part in _slabs(values))
+    ]
+    return np.sqrt(np.concatenate(variances)).reshape(values.shape[1:])
 
 
 def returned_rows(stored: int, settings: Settings) -> Array:

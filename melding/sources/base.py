@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -146,6 +147,8 @@ class Source(ABC):
     costly = False  # an evaluation is slow, so supplying draws is the better use of it
     has_data = True
     plate: str | None = None  # a dimension whose members are independent of each other
+    members: Sequence[Source] = ()  # take its place in a meld, if they have nothing in common
+    common: Any = None  # its plate, if the members are independent only given common parameters
 
     @cached_property
     def support(self) -> Support:

@@ -40,9 +40,13 @@ def first_region(graph: Graph, fits: Mapping[str, Draws], rng: np.random.Generat
     covariance = np.linalg.inv(precision)
     normal = NormalMixture.around((covariance @ pull)[None], (covariance + covariance.T) / 2)
     values = graph.support.smoothed().from_real(normal.sample(max(REGION_POINTS, 10 * size), rng))
-    return np.where(graph.support.integer, np.rint(values), values).clip(
-        graph.support.lower, graph.support.upper
-    )
+    values = np.where(graph.support.integer, np.rint(values), values)
+    for name, columns in graph.columns.items():
+        # No normal describes a member's time and its indicator of censoring.
+        if graph.parent_name(name) != name and graph.support.integer[columns].any():
+            draws = fits[name]
+            values[:, columns] = draws.shared[rng.choice(len(draws), len(values), p=draws.weights)]
+    return values.clip(graph.support.lower, graph.support.upper)
 
 
 def weights_towards(support: Support, values: Array, log_weight: Array, region: Array) -> Array:

@@ -81,12 +81,15 @@ class StageOne:
 
     def _run(self, tasks: dict[Key, Task], add: bool = False) -> None:
         for key, draws in zip(tasks, self.runner.run(list(tasks.values())), strict=True):
-            before = self.draws.get(key)
-            same_tilt = before and (before.base is None) == (draws.base is None)
-            extends = add and same_tilt and key not in self._given
-            self.draws[key] = self.draws[key] + draws if extends else draws
-            self._given.discard(key)
-            self._estimates.pop(key, None)
+            self._store(key, draws, add)
+
+    def _store(self, key: Key, draws: Draws, add: bool) -> None:
+        before = self.draws.get(key)
+        same_tilt = before and (before.base is None) == (draws.base is None)
+        extends = add and same_tilt and key not in self._given
+        self.draws[key] = self.draws[key] + draws if extends else draws
+        self._given.discard(key)
+        self._estimates.pop(key, None)
 
     def _fresh(self, key: Key, size: int) -> Task:
         source, local, caution = self._source(key), self._local(key), self._caution[key]

@@ -10,6 +10,7 @@ from melding.arrays import Array, resample, slopes
 from melding.errors import UnreliableResult
 from melding.kernels import Move, Population, Sampler, Supply, Swap, free_moves
 from melding.plan import Plan, Role
+from melding.plates.swaps import plate_swaps
 from melding.sources.base import Draws
 from melding.staged.overlap import weights_towards
 from melding.staged.stage_one import StageOne
@@ -65,6 +66,9 @@ class StageTwo:
             Swap(number, supplied.supply, continuous, plain)
             for number, supplied in enumerate(self.supplied)
         ]
+        if not plain:
+            swaps = dict(zip(plan.named(Role.SUPPLIER), moves, strict=True))
+            moves = plate_swaps(graph, swaps, self.evaluated)
         links = [np.intersect1d(link.columns, continuous) for link in graph.links]
         jumping = [columns for columns in links if 0 < len(columns) <= MOST_JUMPING]
         moves += free_moves(continuous, np.flatnonzero(free & integer), jumping)
