@@ -13,6 +13,7 @@ from melding import Meld, Submodel, pooling
 from melding.joint import stand_in
 from melding.joint.callback import Callback
 from melding.joint.exact import is_symbolic, symbolic_factor
+from melding.joint.model import JointModel
 from melding.joint.roles import entrants
 from melding.pymc.compile import function, stabilised
 from melding.staged.terms import BoundFactor
@@ -116,6 +117,16 @@ def test_modes_that_nuts_cannot_cross_keep_their_weights(rng):
     ]
     fit = Meld(sources).sample(method="joint", **QUIET)
     assert abs((fit.posterior["x"] > 0).mean() - 0.15) < 4 * (0.15 * 0.85 / 2500) ** 0.5
+
+
+def test_a_stand_in_fitted_in_the_wrong_place_is_noticed(rng):
+    plan = Meld([part.draws(rng, 400) for part in gaussian.chain(2, rng)]).plan()
+    key = plan.correction[0].key
+    bound = BoundFactor(plan.correction[0], {key: plan.graph.sources["m0"].exact_prior([0])})
+    joint, points = JointModel(plan), rng.normal(size=(1000, 1))
+    joint.add_numerical([bound], 0.05 * points)
+    assert joint.misfit(0.05 * points) is None
+    assert joint.misfit(points) == "x0"
 
 
 def test_an_integer_link_matches_the_reference(shared):

@@ -12,7 +12,7 @@ import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
 
-from melding.arrays import Array
+from melding.arrays import Array, LogDensity
 from melding.joint import stand_in
 from melding.joint.callback import Callback
 from melding.joint.exact import filled, is_symbolic, shaped, shared_elements, symbolic_factor
@@ -47,6 +47,7 @@ class JointModel:
         self.origins: dict[Any, tuple[str | None, Array]] = {}  # where `Points` has each free one
         self.local_states: dict[str, Any] = {}
         self.notes: list[str] = []
+        self._stand_ins: dict[tuple[int, ...], tuple[LogDensity, stand_in.StandIn]] = {}
         with self.model:
             self._add_free_columns()
             for source in self.entrants.values():
@@ -192,6 +193,7 @@ class JointModel:
             arguments = partial(_total, group), self.graph.support[columns], region[:, columns]
             if fitted := stand_in.fit(*arguments):
                 kinds.setdefault(fitted.kind, {})[columns] = fitted
+                self._stand_ins[columns] = arguments[0], fitted
             else:
                 terms.append(Callback(*arguments).log_density(self._real(columns)))
             self.notes.append(f"{self.graph.label(columns)}: {fitted or 'called from Python'}")
@@ -200,6 +202,15 @@ class JointModel:
             terms.append(stand_in.log_density(list(alike.values()), real.reshape((len(alike), -1))))
         if terms:
             pm.Potential("::other densities", pt.add(0, *terms), model=self.model)
+
+    def misfit(self, points: Array) -> str | None:
+        """The quantities whose stand-in fails at these points, if there are any."""
+        for columns, (function, fitted) in self._stand_ins.items():
+            values = points[:, columns]
+            gaps = fitted(self.graph.support[columns].to_real(values)) - function(values)
+            if not np.std(gaps) < stand_in.TAIL_TOLERANCE:
+                return self.graph.label(columns)
+        return None
 
     def _real(self, columns: Sequence[int]) -> Any:
         return to_real(self.graph.support[columns], self.gather(columns).astype("float64"))[0]

@@ -35,6 +35,7 @@ class JointRun(Run):
         try:
             self.pilot = _pilot(self.plan, stage_one, self.repairs)
             self.region = self.pilot.stage.points
+            self.jumping = bool(self.pilot.r_hat.max() > convergence.MAX_R_HAT)
         except UnreliableResult:
             if not _is_all_symbolic(self.plan):
                 raise
@@ -55,6 +56,9 @@ class JointRun(Run):
             self.repairs.append("NUTS did not cover the meld, so moves between modes were added")
         progress.step("Sampling the joint model")
         return JointStage(target, gibbs(target, self.settings, self.rng), self.rng)
+
+    def _repair_reach(self, stage: Any) -> bool:
+        return super()._repair_reach(stage) or bool(stage.target.joint.misfit(stage.points))
 
     def _misses_modes(self, stage: JointStage) -> bool:
         """A few chains can all sit in one mode and agree, so they are held against the pilot."""
@@ -80,6 +84,12 @@ def joint_fit(plan: Plan, stage_one: StageOne, settings: Settings, label: str) -
             f"{stage.sampler.divergent:.0%} of the joint model's transitions diverge, so its draws "
             f"of {stage.graph.column_names[0]!r} may be biased. Reparameterise "
             f'{list(stage.evaluated)}, give support= for hidden bounds, or use method="staged".'
+        )
+    if misfit := stage.target.joint.misfit(stage.points):
+        found.append(
+            f"The draws of {misfit!r} keep leaving the region in which its densities were "
+            f"fitted. The meld of {list(stage.graph.sources)} may be improper under this pooling: "
+            'check that, or use method="staged".'
         )
     fit = to_tree(outcome, settings, run.repairs, refused=bool(found))
     del fit.attrs["update"]

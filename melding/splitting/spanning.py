@@ -46,11 +46,13 @@ class SpanningMeld(Meld):
         model = super().to_pymc(**options)
         transplant = Transplant(self.snapshot, model)
         for rv, name in self.homes.items():
-            transplant.replace(rv, model[name])
+            if name in model.named_vars:  # a part that sends a message brings no variables
+                transplant.replace(rv, model[name])
         for rv in self.snapshot.observed:
             transplant.replace(rv, transplant.copy(self.snapshot.value_of[rv]))
         for variable in self.spanning:
-            transplant.add_deterministic(variable)
+            if self.snapshot.parents(variable) <= transplant.copies.keys():
+                transplant.add_deterministic(variable)
         return model
 
     def _extend(self, fit: xr.DataTree) -> None:
