@@ -22,9 +22,13 @@ def daily_walk(rng):
     return np.exp(np.cumsum(rng.normal(0, 0.1 / np.sqrt(7), len(DAYS))))
 
 
-def weekly_walk(rng):
+def weekly_walk(rng, sd=0.1):
     knots = np.arange(FIRST_REPORT - 6 - 21, len(DAYS) + 7, 7)  # where the model has its own
-    return np.exp(np.interp(DAYS, knots, np.cumsum(rng.normal(0, 0.1, len(knots)))))
+    return np.exp(np.interp(DAYS, knots, np.cumsum(rng.normal(0, sd, len(knots)))))
+
+
+def prior_walk(rng):
+    return weekly_walk(rng, sd=0.15 * np.sqrt(4 / rng.chisquare(4)))
 
 
 def waves(rng):
@@ -43,6 +47,7 @@ SCENARIOS = {
     "waves": (waves, None, 7),
     "daily random walk": (daily_walk, None, 7),
     "the same, with every=2": (daily_walk, None, 2),
+    "walk from the prior": (prior_walk, None, 7),
 }
 
 
@@ -85,7 +90,7 @@ def one_epidemic(shape, dispersion, every, rng):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epidemics", type=int, default=40)
+    parser.add_argument("--epidemics", type=int, default=20)
     epidemics = parser.parse_args().epidemics
     rng = np.random.default_rng(1)
     for name, scenario in SCENARIOS.items():
