@@ -46,7 +46,7 @@ def simulated(december_rise=1.5):
 
     share = np.where(dates < "2020-12-01", 0.3, 0.3 * december_rise)
     means = {
-        "cases": share * lagged(TO_TEST.typical) * np.where(dates.weekday < 5, 1.1, 0.75),
+        "cases": share * lagged(TO_TEST.typical) * np.where(dates.day_of_week < 5, 1.1, 0.75),
         "deaths": 0.01 * lagged(TO_DEATH.typical),
     }
     daily = pd.DataFrame(
