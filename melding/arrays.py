@@ -48,6 +48,15 @@ def slopes(inputs: Array, outputs: Array, weights: Array | None = None) -> Array
     return np.linalg.pinv(covariance / sd / sd.T, rcond=1e-9, hermitian=True) @ (cross / sd) / sd
 
 
+def row_groups(values: Array) -> Array:
+    """A number from 0 for each row, the same for equal rows."""
+    groups = np.zeros(len(values), int)
+    for column in values.T:
+        kinds, inverse = np.unique(column, return_inverse=True)
+        groups = np.unique(groups * len(kinds) + inverse, return_inverse=True)[1]
+    return groups
+
+
 def central_differences(function: LogDensity, points: Array, steps: Array) -> Array:
     """The gradient along each dimension with a non-zero step, in one call of ``function``."""
     moved = np.flatnonzero(steps)

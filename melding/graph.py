@@ -67,6 +67,14 @@ class Graph:
         """The sub-model as the user named it: for a plate's member, the whole plate."""
         return self._parents[name]
 
+    def is_mixed_member(self, name: str) -> bool:
+        """Whether it is a plate's member with integer and real columns, as when censored.
+
+        No normal describes its draws, and a real column may have an atom, so it has to supply.
+        """
+        integer = self.support.integer[self.columns[name]]
+        return self.parent_name(name) != name and bool(integer.any() and not integer.all())
+
     def by_member[T](self, named: Mapping[str, T]) -> dict[str, T]:
         """What is given for a plate goes to each member that has nothing of its own."""
         inherited = {m: value for name, value in named.items() for m in self.members.get(name, ())}

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from melding.arrays import Array, normalised
+from melding.arrays import Array, normalised, row_groups
 from melding.kernels.swap import Supply
 from melding.kernels.target import Population
 
@@ -25,7 +25,10 @@ class PlateSwap:
         for supply in self.supplies:
             usable = np.isfinite(supply.log_weight)
             with np.errstate(all="ignore"):
-                chances = np.nan_to_num(usable / usable.sum() + normalised(supply.log_weight)) / 2
+                # Each value of an indicator is offered alike, lest a rare one trap the chains.
+                groups = row_groups(supply.values[:, ~(supply.values % 1).any(axis=0)])
+                even = usable / np.bincount(groups, usable)[groups].clip(1)
+                chances = np.nan_to_num(even / even.sum() + normalised(supply.log_weight)) / 2
                 excess.append(np.where(usable, supply.log_weight - np.log(chances), -np.inf))
             self.cumulative.append(np.cumsum(chances))
         # The supplies' draws end to end.

@@ -16,6 +16,9 @@ from melding.sources.base import Draws, Marginal
 from melding.staged.stage_one import CHAINS, MOST_VALUES, Estimators, StageOne
 from melding.staged.tasks import Runner, Task
 
+# The worst of many members would otherwise have the whole plate refitted without end.
+MOST_MEMBER_DRAWS = 48_000
+
 
 class PlatedStageOne(StageOne):
     def __init__(self, graph: Graph, runner: Runner, estimators: Estimators = None) -> None:
@@ -30,7 +33,9 @@ class PlatedStageOne(StageOne):
 
     def _most(self, key: Key) -> int:
         source, most = self._source(key), super()._most(key)
-        return min(most, MOST_VALUES // source.whole.width) if isinstance(source, Member) else most
+        if not isinstance(source, Member):
+            return most
+        return min(MOST_MEMBER_DRAWS if key.posterior else most, MOST_VALUES // source.whole.width)
 
     def _run(self, tasks: dict[Key, Task], add: bool = False) -> None:
         groups: dict[tuple[IndependentPlate, bool], list[Key]] = {}

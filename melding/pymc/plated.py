@@ -8,20 +8,24 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import pytensor.tensor as pt
+from pytensor.gradient import disconnected_grad
+from pytensor.graph import clone_replace
 
 from melding.arrays import Array
 from melding.errors import SpecificationError
 from melding.plates.draws import check_stated_prior
 from melding.plates.members import IndependentPlate, Plate
 from melding.pymc.averaged import Averaged, Integrand
-from melding.pymc.compile import batched, flattened, stabilised
+from melding.pymc.compile import flattened, stabilised
 from melding.pymc.density import Rebuilt
+from melding.pymc.machine import Compiled
 from melding.quantities import Layout
 from melding.sources.base import Draws
 
 if TYPE_CHECKING:
     from melding.pymc.source import PyMCSource
 
+IMPOSSIBLE = -1e100  # a finite stand-in for a log density of -inf
 PAIRS = 128  # of states, in a check of independence
 
 
@@ -78,20 +82,23 @@ class CommonPlate(Rebuilt, Plate):
         _check_separate(self, source, starts, lambda states: self.terms(states)[..., None])
 
     @cached_property
-    def _terms(self) -> Callable[[Array], Array]:
+    def _terms(self) -> Compiled:
         snapshot, total = self.source.snapshot, pt.zeros(len(self))
         for rv, term in zip(self.plated, snapshot.value_terms(self.plated), strict=True):
             axis = snapshot.dims[rv.name].index(self.dim)
             if axis >= term.ndim:
                 raise self.dependent(f"{rv.name!r} has one joint distribution over them")
             total += term.sum([other for other in range(term.ndim) if other != axis])
-        values = batched(snapshot.state, [flattened(snapshot.of_state(snapshot.free))])
-        terms = batched(snapshot.values, [stabilised(total)])
-        return lambda states: terms(values(states)[0])[0]
+        # Compiled code gives one number and its gradient, so the terms come as a gradient.
+        both = pt.tensor(shape=(len(snapshot.initial_state) + len(self),), dtype="float64")
+        total = clone_replace(total, {snapshot.values: flattened(snapshot.of_state(snapshot.free))})
+        total = stabilised(clone_replace(total, {snapshot.state: both[len(self) :]}))
+        total = disconnected_grad(pt.switch(total > IMPOSSIBLE, total, IMPOSSIBLE))
+        return Compiled(both, (both[: len(self)] * total).sum())
 
     def terms(self, states: Array) -> Array:
         """Each member's log density given the common parameters, shaped (state, member)."""
-        return self._terms(states)
+        return self._terms(np.pad(states, ((0, 0), (len(self), 0))))[1][:, : len(self)]
 
     @cached_property
     def _integrand(self) -> Integrand | None:

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from melding import convergence
-from melding.arrays import Array, effective_count
+from melding.arrays import Array, effective_count, row_groups
 from melding.densities.normals import NormalMixture
+from melding.densities.strata import coarse_columns
 from melding.plan import Plan
 from melding.pooling.rule import Key, Power
 from melding.staged.overlap import weights_towards
@@ -37,6 +38,8 @@ def check_supply(stage: StageTwo, number: int) -> SupplyCheck:
     held = stage.held(number)
     visits = np.bincount(held, minlength=len(draws)) / len(held)
     columns = supply.coordinates
+    if stage.graph.is_mixed_member(stage.supplied[number].submodel):
+        return _check_strata(stage, number, visits)
     if not stage.sampler.population.touching(columns):
         log_weights = supply.log_weight
     else:
@@ -59,6 +62,31 @@ def check_supply(stage: StageTwo, number: int) -> SupplyCheck:
         convergence.k_hat(log_weights[usable]),
         edge_mass,
     )
+
+
+def _check_strata(stage: StageTwo, number: int, visits: Array) -> SupplyCheck:
+    """The reach within each value of the coarse columns. The error budget covers their masses."""
+    supply = stage.supplied[number].supply
+    support, held = stage.graph.support[supply.coordinates], stage.held(number)
+    strata = row_groups(supply.values[:, coarse_columns(support.integer, supply.values)])
+    k_hat, edge_mass, inflation = 0.0, 0.0, 0.0
+    for stratum in np.unique(strata[held]):
+        rows = np.flatnonzero((strata == stratum) & np.isfinite(supply.log_weight))
+        mass, overlap = visits[rows].sum(), 1.0
+        varying = np.flatnonzero(np.ptp(supply.values[rows], axis=0))
+        if len(varying) and len(rows) < 25:
+            edge_mass += max(mass - 4 * len(rows) / len(visits), 0.0)
+        elif len(varying):
+            edge_mass += mass * _edge_mass(supply.real[rows][:, varying], visits[rows] / mass)
+            if mass > 0.05:
+                values, melded = supply.values[:, varying], held[strata[held] == stratum]
+                weights = weights_towards(
+                    support[varying], values[rows], supply.log_weight[rows], values[melded]
+                )
+                k_hat = max(k_hat, convergence.k_hat(np.log(weights[weights > 0])))
+                overlap = effective_count(weights) / len(rows)
+        inflation += mass**2 * len(visits) / len(rows) / overlap
+    return SupplyCheck(int(np.count_nonzero(visits)), 1 / inflation, k_hat, float(edge_mass))
 
 
 def _edge_mass(real: Array, visits: Array) -> float:

@@ -42,8 +42,7 @@ def first_region(graph: Graph, fits: Mapping[str, Draws], rng: np.random.Generat
     values = graph.support.smoothed().from_real(normal.sample(max(REGION_POINTS, 10 * size), rng))
     values = np.where(graph.support.integer, np.rint(values), values)
     for name, columns in graph.columns.items():
-        # No normal describes a member's time and its indicator of censoring.
-        if graph.parent_name(name) != name and graph.support.integer[columns].any():
+        if graph.is_mixed_member(name):
             draws = fits[name]
             values[:, columns] = draws.shared[rng.choice(len(draws), len(values), p=draws.weights)]
     return values.clip(graph.support.lower, graph.support.upper)

@@ -170,6 +170,8 @@ class Run:
         """About how many effective draws it would supply, or 0 if it had better not."""
         graph, draws = self.plan.graph, self.stage_one.fit(source.name)
         columns = graph.columns[source.name]
+        if graph.is_mixed_member(source.name) and source.name not in self.barred:
+            return max(draws.effective(draws.weights), 1.0)
         if source.name in self.barred or (source.evaluable and not source.has_data):
             return 0.0
         weights = weights_towards(
@@ -222,7 +224,9 @@ class Run:
             check = checks.check_supply(stage, number)
             if not check.thin and (check.overlap > 0.03 or one.is_fixed(key)):
                 continue
-            if graph.sources[name].evaluable or not one.can_tilt(key):
+            if graph.is_mixed_member(name):
+                more[key] = 3.0
+            elif graph.sources[name].evaluable or not one.can_tilt(key):
                 barred.add(name)
             elif check.overlap > 0.1 and check.edge_mass < 0.03 and len(supplied.draws) < 10_000:
                 more[key] = 4.0
@@ -281,6 +285,7 @@ class Run:
             name
             for name in self.plan.named(Role.SUPPLIER)
             if _is_worn(outcome.shared, one.key(name), one.fit(name).ess)
+            and not self.plan.graph.is_mixed_member(name)
         ]
         if worn:
             self.repairs += [f"{name!r} left too few useful draws to supply" for name in worn]
