@@ -61,7 +61,7 @@ def main():
         f"{seconds['sweep'] / seconds['sample']:.2f} times as long."
     )
     if options.reference:
-        print(errors_at_the_ends(sweep, options.reference).round(3))
+        print(errors_at_the_ends(sweep, options.reference).round(3).to_string())
 
 
 if __name__ == "__main__":
