@@ -318,7 +318,8 @@ class Meld:
         if values > MAX_RETURNED_VALUES:
             raise SpecificationError(
                 f"{chains} chains of {settings.returned:,} draws are past the limit of "
-                f"{MAX_RETURNED_VALUES:,} stored values. Ask for fewer: accuracy does not need them."
+                f"{MAX_RETURNED_VALUES:,} stored values. Ask for fewer: accuracy does not need "
+                "them."
             )
         return settings
 

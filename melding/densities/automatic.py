@@ -87,6 +87,8 @@ def _climb(folds: list[Sample], rng: np.random.Generator, simple: bool = False) 
         scores = [fit.log_density(fold.points) for fit, fold in zip(fits, folds, strict=True)]
         return _Trial(continued(estimator, fits[0]), fits, scores)
 
+    best = trial(Normal())
+
     def challenge(estimator: Estimator, margin: float = CLEAR_GAIN) -> bool:
         nonlocal best
         other = trial(estimator)
@@ -97,7 +99,6 @@ def _climb(folds: list[Sample], rng: np.random.Generator, simple: bool = False) 
             best.rival = best.rival or other.estimator
         return won
 
-    best = trial(Normal())
     skewed = challenge(SkewNormal())
     dimensions, affordable = folds[0].dimensions, folds[0].effective / 8
     settled = simple

@@ -119,9 +119,9 @@ class Estimate:
         kind = getattr(self.estimator, "inner", self.estimator)
         if self.falls_away or isinstance(kind, Normal | SkewNormal | Exact):
             return heights
-        floor = self._contour - FLOOR_DEPTH
+        floor = np.full(len(points), self._contour - FLOOR_DEPTH)
         if isinstance(self.fitted, WindowedDensity):
-            floor = floor + self.fitted.log_mean - self.fitted.window.log_density(points)
+            floor += self.fitted.log_mean - self.fitted.window.log_density(points)
         return np.maximum(heights, floor)
 
     @cached_property

@@ -44,7 +44,8 @@ class _Step:
         self.columns = slice(places[0], places[-1] + 1) if len(places) else slice(0)
         node = rv.owner.clone()
         self.output = _inlined(snapshot.of_values([node.outputs[rv.index]])[0])
-        self.input, self.program = snapshot.values, None
+        self.input = snapshot.values
+        self.program: tuple[list[Any], Any] | None = None
 
     def fill(self, values: Array, rng: np.random.Generator) -> None:
         if self.program is None:

@@ -144,7 +144,7 @@ def _inverse(value: Range) -> Range:
     return ANYWHERE if lower < 0 else (np.divide(1, upper), np.divide(1, abs(lower)))
 
 
-_ARITHMETIC: dict[str, Callable[..., Range]] = {
+_ARITHMETIC: dict[str, Any] = {
     "Add": lambda *parts: (sum(part[0] for part in parts), sum(part[1] for part in parts)),
     "Sub": lambda first, second: (first[0] - second[1], first[1] - second[0]),
     "Neg": lambda value: (-value[1], -value[0]),

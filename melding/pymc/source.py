@@ -60,6 +60,7 @@ class PyMCSource(Rebuilt, StatedSource):
         self.native = snapshot.copy()
         mapped = None if positions is None else make_evaluable(snapshot, positions)
         self.evaluable = mapped is not None
+        self.positions: Array | None
         self.positions, self.scale = mapped or (None, self.support)
         if posterior is not None:
             self.given = self._take_over(posterior)

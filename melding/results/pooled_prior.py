@@ -32,7 +32,7 @@ def pooled_prior(stage: StageTwo) -> xr.Dataset | None:
     points = support.smoothed().from_real(window.sample(count, rng))
     points = np.where(support.integer, np.rint(points), points)
     factors = [BoundFactor(factor, marginals) for factor in stage.plan.pool]
-    log_density = sum(factor(points[:, factor.columns]) for factor in factors)
+    log_density = np.sum([factor(points[:, factor.columns]) for factor in factors], axis=0)
     points, log_density = points[np.isfinite(log_density)], log_density[np.isfinite(log_density)]
     changes = [c for f in factors for c in f.errors(points[:, f.columns]).values()]
     errors = np.concatenate([np.zeros((1, len(points))), *changes])

@@ -68,7 +68,8 @@ def _members(graph: Graph, owner: str) -> list[Member]:
 
 def _own_variables(outcome: Outcome) -> dict[str, Variables]:
     """By sub-model, with a plate's members stacked again unless a shortcut took some out."""
-    graph, found = outcome.stage.graph, {}
+    graph = outcome.stage.graph
+    found: dict[str, Variables] = {}
     for owner, names in graph.members.items():
         parts = {name: outcome.attached[name].variables for name in names}
         members = _members(graph, owner)

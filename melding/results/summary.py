@@ -28,7 +28,7 @@ def summary(
     check_format(fit)
     posterior = load_group("fit", fit, "posterior")[1]
     variables = named_variables(posterior)
-    stored = fit["mcse_mean"] if "mcse_mean" in fit.children else {}
+    stored = fit["mcse_mean"].to_dataset() if "mcse_mean" in fit.children else xr.Dataset()
     tables = {}
     for name in [var_names] if isinstance(var_names, str) else var_names or variables:
         if name not in variables:

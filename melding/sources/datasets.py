@@ -47,8 +47,8 @@ def _as_tree(submodel: str, draws: Any) -> xr.DataTree:
     if paths and all(isinstance(path, str | os.PathLike) for path in paths):
         return read_draws(draws)
     raise SpecificationError(
-        f"Sub-model {submodel!r}: cannot take draws from a {type(draws).__name__}. Give a DataTree, "
-        "a path, or a mapping of names to arrays shaped (chain, draw, ...)."
+        f"Sub-model {submodel!r}: cannot take draws from a {type(draws).__name__}. Give a "
+        "DataTree, a path, or a mapping of names to arrays shaped (chain, draw, ...)."
     )
 
 

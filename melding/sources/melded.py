@@ -40,9 +40,9 @@ def stored_prior(submodel: str, tree: xr.DataTree, quantities: Sequence[Quantity
     if "prior" in tree.children:
         return tree
     raise SpecificationError(
-        f"Sub-model {submodel!r}: the prior of {names} is not stored with the fit, and melding must "
-        "divide it out. Pass prior= with the prior that the fit used: a frozen SciPy distribution, "
-        "prior draws, or 'flat'."
+        f"Sub-model {submodel!r}: the prior of {names} is not stored with the fit, and melding "
+        "must divide it out. Pass prior= with the prior that the fit used: a frozen SciPy "
+        "distribution, prior draws, or 'flat'."
     )
 
 
@@ -51,10 +51,10 @@ def inherited_error(tree: xr.DataTree, quantities: Sequence[Quantity], draws: Dr
     if "mcse_mean" not in tree.children:
         return 1.0
     ratios = [1.0]
-    stored = tree["mcse_mean"]
+    stored, posterior = tree["mcse_mean"].to_dataset(), tree["posterior"].to_dataset()
     for name in {q.variable for q in quantities if q.variable} or stored.data_vars:
         if name in stored:
-            variance = tree["posterior"][name].var(("chain", "draw")).values
+            variance = posterior[name].var(("chain", "draw")).values
             with np.errstate(all="ignore"):
                 ratios += list(np.ravel(stored[name].values ** 2 / variance * draws.ess))
     return float(np.nanmax(ratios))
@@ -77,8 +77,8 @@ class PooledPrior:
             own = np.flatnonzero(stored["quantity"].values == quantity.variable)
             if not len(own):
                 raise SpecificationError(
-                    f"Sub-model {submodel!r}: {quantity.name!r} was not shared in the meld that made "
-                    "this fit, so its prior is not stored. Pass prior=."
+                    f"Sub-model {submodel!r}: {quantity.name!r} was not shared in the meld that "
+                    "made this fit, so its prior is not stored. Pass prior=."
                 )
             places += list(own[quantity.positions])
         support = Support(*(stored[end].values for end in ("lower", "upper", "integer")))
@@ -87,8 +87,8 @@ class PooledPrior:
         fit, error = _best_fit(scale.to_real(stored["points"].values), values)
         if error > CLOSE:
             raise SpecificationError(
-                f"Sub-model {submodel!r}: the pooled prior stored with this fit is too irregular to "
-                "reuse. Pass prior=, or meld the original sub-models all at once."
+                f"Sub-model {submodel!r}: the pooled prior stored with this fit is too irregular "
+                "to reuse. Pass prior=, or meld the original sub-models all at once."
             )
         flags = bool(stored.attrs["flat"]), bool(stored.attrs["normalised"])
         return cls(submodel, support[places], np.array(places), scale, fit, *flags)

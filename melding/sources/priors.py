@@ -29,6 +29,7 @@ class StatedPrior:
     @classmethod
     def parse(cls, submodel: str, prior: Any, quantities: Sequence[Quantity]) -> StatedPrior:
         support = Support.join(quantity.support for quantity in quantities)
+        parts: list[tuple[Array, tuple[int, ...], Any]]
         if _is_multivariate(prior):
             parts = [(np.arange(len(support)), (len(support),), prior)]
         else:
@@ -89,7 +90,7 @@ def _is_multivariate(distribution: Any) -> bool:
 def _part_for(submodel: str, prior: Mapping[str, Any], quantity: Quantity, known: list[str]) -> Any:
     if quantity.name in prior:
         return prior[quantity.name]
-    if quantity.variable in prior:
+    if quantity.variable and quantity.variable in prior:
         part, positions = prior[quantity.variable], quantity.positions
         if hasattr(part, "dist") and positions is not None:
             return _elements(part, None, positions, quantity.layout.shape)

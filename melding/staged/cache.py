@@ -43,7 +43,8 @@ class Cache:
                 witness = stored["witness"]
         except (OSError, KeyError, ValueError, EOFError, zipfile.BadZipFile):
             return None
-        draws = Draws(**values | {"approximate": str(values["approximate"])})
+        values["approximate"] = str(values["approximate"])
+        draws = Draws(**values)
         return draws if _witness(source, draws).tobytes() == witness.tobytes() else None
 
     def save(self, source: Source, name: str, draws: Draws) -> None:

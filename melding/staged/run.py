@@ -186,7 +186,7 @@ class Run:
             )
             serves &= draws.r_hat.max() < 1.2
         elif source.tiltable:
-            serves = share >= 0.01 or (len(columns) <= 6 and weights.any())
+            serves = share >= 0.01 or (len(columns) <= 6 and bool(weights.any()))
         else:
             serves = effective >= 1000 or share >= 0.5
         return effective * serves

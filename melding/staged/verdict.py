@@ -24,16 +24,17 @@ def complaints(outcome: Outcome) -> list[str]:
         if check.k_hat > convergence.MAX_K_HAT or check.edge_mass > 5 * checks.EDGE_MASS:
             found.append(
                 f"The draws of {one.describe(one.key(supplied.submodel))} do not reach across the "
-                f"meld (k-hat {check.k_hat:.2f}, {check.edge_mass:.1%} on their edge). {_more(True)}"
+                f"meld (k-hat {check.k_hat:.2f}, {check.edge_mass:.1%} on their edge). "
+                + _more(True)
             )
     found.append(_mixing(outcome))
     budget = outcome.shared
     ess = budget.ess(budget.total)
     if not ess[column := int(np.argmin(ess))] >= convergence.LEAST_ESS:
-        key = max(budget.earlier, key=lambda key: budget.earlier[key][column], default=None)
+        worst = max(budget.earlier, key=lambda key: budget.earlier[key][column], default=None)
         cause = "Stage two mixes too slowly: reparameterise the sub-models that share it."
-        if key is not None and budget.earlier[key][column] > budget.stage_two[column]:
-            cause = f"Most of the error comes from {one.describe(key)}. {_more(key.posterior)}"
+        if worst is not None and budget.earlier[worst][column] > budget.stage_two[column]:
+            cause = f"Most of the error comes from {one.describe(worst)}. {_more(worst.posterior)}"
         found.append(
             f"{graph.column_names[column]!r} has {ess[column]:.0f} effective draws, counting every "
             f"stage, and needs {convergence.LEAST_ESS}. {cause}"
