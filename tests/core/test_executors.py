@@ -1,0 +1,102 @@
+"""The same draws wherever the fits run, and fits that outlive the run."""
+
+import multiprocessing
+import os
+import signal
+import threading
+import time
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from dataclasses import replace
+
+import pytest
+
+from melding import Meld
+from melding.pymc.source import PyMCSource
+from melding.staged.stage_one import FIRST_DRAWS
+from tests.gaussian import Gaussian
+
+PARTS = [Gaussian("a", ["x"], 0, 1.0, 0.5), Gaussian("b", ["x"], 1, 2.0, 0.0)]
+
+
+def sample(parts=PARTS, **options):
+    submodels = [part.live(derived=part.name == "a") for part in parts]
+    return Meld(submodels).sample(random_seed=1, progressbar=False, **options).posterior
+
+
+@pytest.fixture(scope="module")
+def local():
+    return sample()
+
+
+@pytest.fixture
+def fitted(monkeypatch):
+    """The sub-models that get their first fit. More draws depend on the rest of the meld."""
+    names, fit = [], PyMCSource.sample
+
+    def recording(source, draws, *arguments, **options):
+        if draws == FIRST_DRAWS:
+            names.append(source.name)
+        return fit(source, draws, *arguments, **options)
+
+    monkeypatch.setattr(PyMCSource, "sample", recording)
+    return names
+
+
+def test_threads_and_processes_give_the_same_draws(local):
+    with ThreadPoolExecutor(2) as threads:
+        assert sample(executor=threads).equals(local)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as processes:
+        assert sample(executor=processes).equals(local)
+
+
+def test_a_dask_cluster_survives_a_killed_worker(local):
+    distributed = pytest.importorskip("distributed")
+    options = {"n_workers": 2, "threads_per_worker": 1, "dashboard_address": None}
+    with (
+        distributed.LocalCluster(host="127.0.0.1", **options) as cluster,
+        cluster.get_client() as client,
+    ):
+        pids, killed = client.run(os.getpid), []
+
+        def kill_a_busy_worker():
+            for _ in range(6000):
+                if busy := [worker for worker, tasks in client.processing().items() if tasks]:
+                    os.kill(pids[busy[0]], signal.SIGKILL)
+                    return killed.append(busy[0])
+                time.sleep(0.01)
+
+        (killer := threading.Thread(target=kill_a_busy_worker)).start()
+        result = sample(executor=client.get_executor())
+        killer.join()
+    assert killed
+    assert result.equals(local)
+
+
+def test_a_cache_refits_only_what_changed(local, fitted, tmp_path):
+    assert sample(cache=tmp_path).equals(local)
+    fitted.clear()
+    assert sample(cache=tmp_path).equals(local)
+    assert not fitted
+    assert not sample([PARTS[0], replace(PARTS[1], y=0.01)], cache=tmp_path).equals(local)
+    assert set(fitted) == {"b"}
+
+
+def test_finished_fits_survive_an_interruption_and_a_damaged_file(
+    local, fitted, tmp_path, monkeypatch
+):
+    fit = PyMCSource.sample
+
+    def interrupted(source, *arguments, **options):
+        if source.name == "b":
+            raise KeyboardInterrupt
+        return fit(source, *arguments, **options)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(PyMCSource, "sample", interrupted)
+        sample(cache=tmp_path)
+    (first,) = tmp_path.iterdir()
+    fitted.clear()
+    assert sample(cache=tmp_path).equals(local)
+    assert fitted[0] == "b"
+    first.write_bytes(first.read_bytes()[:1000])
+    assert sample(cache=tmp_path).equals(local)
