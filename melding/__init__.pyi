@@ -9,7 +9,6 @@ from .errors import UnreliableResult as UnreliableResult
 from .files import read_draws as read_draws
 from .meld import Meld as Meld
 from .results import summary as summary
-from .sources.pints import from_pints as from_pints
 from .splitting.split import split as split
 from .splitting.split import split_points as split_points
 from .submodel import Submodel as Submodel

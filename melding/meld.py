@@ -16,19 +16,18 @@ import xarray as xr
 from threadpoolctl import threadpool_limits
 
 from melding import progress
-from melding.errors import SpecificationError, UnreliableResult
+from melding.errors import SpecificationError
 from melding.graph import Graph
 from melding.plan import Plan
-from melding.plates.stage_one import stage_one_for
 from melding.pooling import Logarithmic, PoolingRule
 from melding.quantities import unknown_name
-from melding.results.tree import to_tree
+from melding.results.tree import finished_fit
 from melding.sources.base import Draws
 from melding.staged.cache import Cache
+from melding.staged.plated import stage_one_for
 from melding.staged.run import Run, Settings
 from melding.staged.stage_one import Estimators, StageOne
 from melding.staged.tasks import Runner
-from melding.staged.verdict import complaints
 from melding.submodel import Submodel
 
 if TYPE_CHECKING:
@@ -288,7 +287,7 @@ class Meld:
         self, fit: xr.DataTree, submodel: str, *, random_seed: Seed = None
     ) -> xr.DataTree:
         """A PyMC sub-model's data, simulated once for each draw of ``fit``, and as observed."""
-        from melding.pymc.predictive import posterior_predictive
+        from melding.assess.predictive import posterior_predictive
 
         return posterior_predictive(self.structure, fit, submodel, _as_seed(random_seed))
 
@@ -322,16 +321,6 @@ class Meld:
                 "them."
             )
         return settings
-
-
-def finished_fit(run: Run, label: str = "") -> xr.DataTree:
-    outcome = run.finish()
-    found = complaints(outcome)
-    fit = to_tree(outcome, run.settings, run.repairs, refused=bool(found))
-    if found:
-        fit.attrs["refused"] = "\n".join(found)
-        raise UnreliableResult(f"Under {label!r}: " * bool(label) + "\n".join(found[:3]), fit)
-    return fit
 
 
 def _as_seed(seed: Seed) -> int:

@@ -165,3 +165,25 @@ class Submodel:
         model |= {"failure_means_impossible": failure_means_impossible}
         use = {"fitter": fitter, "posterior": posterior, "support": support, "executor": executor}
         return cls(ForwardSource(name, shared, model, **use))
+
+    @classmethod
+    def from_pints(
+        cls,
+        name: str,
+        log_posterior: Any,
+        parameters: Sequence[str],
+        shared: Shared,
+        *,
+        failure_means_impossible: bool = False,
+        **options: Any,
+    ) -> Submodel:
+        """A ``pints.LogPosterior``. ``parameters`` names its entries, noise included.
+
+        ``options`` are ``fitter``, ``posterior``, ``support`` and ``executor``, as in
+        :meth:`from_forward_model`.
+        """
+        from melding.sources.pints import PintsSource
+
+        model = {"log_posterior": log_posterior, "names": parameters}
+        model |= {"failure_means_impossible": failure_means_impossible}
+        return cls(PintsSource(name, model, shared, **options))

@@ -12,7 +12,7 @@ from melding.arrays import Array, effective_count, moments, normalised
 from melding.assess.likelihood import Likelihood, Product, likelihoods
 from melding.densities.estimate import spread_to_real
 from melding.densities.normals import NormalMixture
-from melding.pooling.uncertain import prior_draws
+from melding.pooling.normaliser import prior_draws
 from melding.staged.stage_one import StageOne
 
 LEVEL = 0.05  # the chance of flagging any sub-model when all agree

@@ -15,7 +15,7 @@ from melding.errors import SpecificationError, UnreliableResult
 from melding.graph import Graph
 from melding.plan import Plan
 from melding.pooling import PoolingRule
-from melding.pooling.uncertain import Normaliser
+from melding.pooling.normaliser import Normaliser
 from melding.staged.stage_one import StageOne
 
 LEAST_OVERLAP = 0.005  # between two runs, for a bridge to join them

@@ -10,9 +10,9 @@ import xarray as xr
 
 from melding.arrays import Array
 from melding.densities.normals import NormalMixture
-from melding.meld import finished_fit
 from melding.plan import Plan
 from melding.pooling import PoolingRule
+from melding.results.tree import finished_fit
 from melding.sources.base import Draws, Marginal, Source, StateDensity, Variables
 from melding.staged.overlap import first_region
 from melding.staged.run import Run, Settings

@@ -19,7 +19,8 @@ from melding.errors import SpecificationError
 from melding.graph import Graph
 from melding.plan import Plan
 from melding.pooling import Linear, Logarithmic, PoolingRule, Priors
-from melding.pooling.uncertain import Normaliser, weights_around
+from melding.pooling.normaliser import Normaliser
+from melding.pooling.uncertain import weights_around
 from melding.quantities import unknown_name
 from melding.results.posterior import own_name, shared_variables
 from melding.staged.error import Use

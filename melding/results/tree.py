@@ -8,15 +8,27 @@ import pandas as pd
 import xarray as xr
 
 from melding.arrays import resample
+from melding.errors import UnreliableResult
 from melding.plan import Role
 from melding.results.pooled_prior import pooled_prior
 from melding.results.posterior import posterior_and_error
 from melding.sources.melded import FORMAT_VERSION
 from melding.staged import checks
 from melding.staged.attach import attachment_error
-from melding.staged.run import Outcome, Settings, relied_on
+from melding.staged.run import Outcome, Run, Settings, relied_on
+from melding.staged.verdict import complaints
 
 KEPT_SOURCE_DRAWS = 1000
+
+
+def finished_fit(run: Run, label: str = "") -> xr.DataTree:
+    outcome = run.finish()
+    found = complaints(outcome)
+    fit = to_tree(outcome, run.settings, run.repairs, refused=bool(found))
+    if found:
+        fit.attrs["refused"] = "\n".join(found)
+        raise UnreliableResult(f"Under {label!r}: " * bool(label) + "\n".join(found[:3]), fit)
+    return fit
 
 
 def to_tree(outcome: Outcome, settings: Settings, repairs: list[str], refused: bool) -> xr.DataTree:

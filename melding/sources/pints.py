@@ -1,7 +1,6 @@
 """A sub-model made from a PINTS log posterior."""
 
-from collections.abc import Iterator, Sequence
-from concurrent.futures import Executor
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -9,40 +8,16 @@ import numpy as np
 
 from melding.arrays import Array
 from melding.fitters.pints_problem import PintsProblem
-from melding.fitters.problem import Fitter
-from melding.quantities import Shared, Supports
+from melding.quantities import Shared
 from melding.sources.base import Marginal
 from melding.sources.simulator import SimulatorSource, naming
-from melding.submodel import Submodel
 from melding.support import Support
 
 
-def from_pints(
-    name: str,
-    log_posterior: Any,
-    parameters: Sequence[str],
-    shared: Shared,
-    *,
-    fitter: Fitter | None = None,
-    posterior: Any = None,
-    support: Supports = None,
-    executor: Executor | None = None,
-    failure_means_impossible: bool = False,
-) -> Submodel:
-    """A ``pints.LogPosterior`` as a sub-model. ``parameters`` names its entries, noise included.
-
-    The keywords are those of :meth:`Submodel.from_forward_model`.
-    """
-    with naming(name):
-        problem = PintsProblem(
-            log_posterior, parameters, failure_means_impossible=failure_means_impossible
-        )
-    options = {"fitter": fitter, "posterior": posterior, "support": support, "executor": executor}
-    return Submodel(PintsSource(name, problem, shared, **options))
-
-
 class PintsSource(SimulatorSource):
-    def __init__(self, name: str, problem: PintsProblem, shared: Shared, **options: Any) -> None:
+    def __init__(self, name: str, model: dict[str, Any], shared: Shared, **options: Any) -> None:
+        with naming(name):
+            problem = PintsProblem(**model)
         self._parts = list(_independent_parts(problem.prior))
         bounds = Support.join(map(_bounds, self._parts))
         super().__init__(name, problem, bounds, shared, **options)

@@ -215,18 +215,21 @@ class StageOne:
                 k for k in found if k in self.draws and not k.posterior and k not in self._sized
             ]
             self._sized.update(unsized)
-            lacks = {key: WANTED_NEARBY / self._nearby(key, region) for key in unsized}
-            self.grow(
-                {key: min(lack, 20) for key, lack in lacks.items() if lack > 1.5}, region, False
-            )
+            lacks = {key: self._lack(key, region) for key in unsized}
+            self.grow({key: lack for key, lack in lacks.items() if lack > 1.5}, region, False)
         return {key: exact or self._estimated(key, region) for key, exact in found.items()}
 
-    def _nearby(self, key: Key, region: Array) -> float:
+    def _lack(self, key: Key, region: Array) -> float:
+        """How many times more prior draws an estimate over the region will want."""
         draws, support = self.draws[key], self._source(key).support[self._local(key)]
         rng = self.runner.rng("nearby")
         window = window_over(spread_to_real(support, region[:, key.columns], rng))
         closeness = window.log_density(spread_to_real(support, draws.shared, rng))
-        return max(draws.effective(normalised(draws.log_weight + closeness)), 1.0)
+        nearby = max(draws.effective(normalised(draws.log_weight + closeness)), 1.0)
+        # In two dimensions or more, a first batch leaves the corners of the region sparse.
+        cornered = len(key.columns) > 1 and not self._source(key).costly
+        least = 4 * FIRST_PRIOR_DRAWS / len(draws) if cornered else 1
+        return min(max(WANTED_NEARBY / nearby, least), 20)
 
     def serves(self, key: Key, region: Array) -> bool:
         """Whether the density at hand was fitted for a region like this one."""

@@ -10,9 +10,9 @@ from melding.arrays import Array, resample, slopes
 from melding.errors import UnreliableResult
 from melding.kernels import Move, Population, Sampler, Supply, Swap, free_moves
 from melding.plan import Plan, Role
-from melding.plates.swaps import plate_swaps
 from melding.sources.base import Draws
 from melding.staged.overlap import weights_towards
+from melding.staged.plate_swaps import plate_swaps
 from melding.staged.stage_one import StageOne
 from melding.staged.terms import BoundFactor, Evaluated, support_term
 

@@ -3,6 +3,7 @@ import pytest
 from scipy import stats
 
 import melding
+from melding import Submodel
 from melding.fitters import Pints, PintsProblem, fit
 
 pints = pytest.importorskip("pints")
@@ -51,7 +52,7 @@ def test_a_log_posterior_is_a_problem(assert_mean):
     ],
 )
 def test_a_submodel_knows_the_prior_and_bounds_of_what_it_shares(prior, exact):
-    source = melding.from_pints("line", log_posterior(prior), ["a", "b"], ["b"]).source
+    source = Submodel.from_pints("line", log_posterior(prior), ["a", "b"], ["b"]).source
     points = np.array([[0.5], [3.0]])
     np.testing.assert_allclose(
         source.exact_prior([0]).log_density(points), exact.logpdf(points[:, 0])
@@ -61,12 +62,14 @@ def test_a_submodel_knows_the_prior_and_bounds_of_what_it_shares(prior, exact):
 
 def test_names_must_match_the_parameters():
     with pytest.raises(melding.SpecificationError, match="'line'.*2 parameters"):
-        melding.from_pints("line", log_posterior(pints.UniformLogPrior([0, 0], [1, 1])), ["a"], "a")
+        Submodel.from_pints(
+            "line", log_posterior(pints.UniformLogPrior([0, 0], [1, 1])), ["a"], "a"
+        )
 
 
 def test_a_log_posterior_is_melded():
     prior = pints.ComposedLogPrior(pints.GaussianLogPrior(0, 1), pints.GaussianLogPrior(0, 1))
-    twins = [melding.from_pints(name, log_posterior(prior), ["a", "b"], ["b"]) for name in "xy"]
+    twins = [Submodel.from_pints(name, log_posterior(prior), ["a", "b"], ["b"]) for name in "xy"]
     meld = melding.Meld(twins, pooling=melding.pooling.Logarithmic())
     row = melding.summary(meld.sample(random_seed=1, progressbar=False)).loc["b"]
     # Each has precision 15/4 and the same prior of precision 1, which is counted once.
