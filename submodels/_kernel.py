@@ -8,6 +8,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numba
 import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, grad_not_implemented
@@ -16,6 +17,8 @@ from pytensor.graph.replace import _vectorize_node
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.blockwise import vectorize_node_fallback
+
+compiled = numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
 def apply_kernel(
@@ -27,28 +30,49 @@ def apply_kernel(
     (n_values,) and (n_values, parameter). The result is differentiable once, in the parameters.
     """
     parameters = pt.stack(pt.broadcast_arrays(*parameters), axis=-1).astype("float64")
-    op = _Kernel(kernel, n_values)
+    return _apply(_Kernel(kernel, n_values), parameters, data)
+
+
+def apply_with_adjoint(
+    kernel: Callable, adjoint: Callable, parameters: TensorVariable, data: Any, n_values: int
+) -> TensorVariable:
+    """The same for a long vector of parameters, where neither kernel fills a Jacobian.
+
+    ``adjoint`` takes the parameters followed by the values' cotangents, and gives the gradient.
+    """
+    return _apply(_Kernel(kernel, n_values, False, adjoint), parameters, data)
+
+
+def _apply(op: "_Kernel", parameters: TensorVariable, data: Any) -> TensorVariable:
     return pt.vectorize(op, op.gufunc_signature)(parameters, pt.cast(data, "float64"))[0]
 
 
 class _Kernel(Op):
     """Loops over any leading axes of the parameters itself, so a million prior draws are quick."""
 
-    __props__ = ("kernel", "n_values")
-    gufunc_signature = "(p),(d)->(v),(v,p)"
+    __props__ = ("kernel", "n_values", "has_jacobian", "adjoint")
 
-    def __init__(self, kernel: Callable, n_values: int) -> None:
+    def __init__(
+        self,
+        kernel: Callable,
+        n_values: int,
+        has_jacobian: bool = True,
+        adjoint: Callable | None = None,
+    ) -> None:
         self.kernel, self.n_values = kernel, n_values
+        self.has_jacobian, self.adjoint = has_jacobian, adjoint
+        self.gufunc_signature = "(p),(d)->(v),(v,p)" if has_jacobian else "(p),(d)->(v),(v,z)"
 
     def make_node(self, parameters: TensorVariable, data: TensorVariable) -> Apply:
         *batch, n_parameters = parameters.type.shape
         values = pt.tensor(dtype="float64", shape=(*batch, self.n_values))
-        jacobian = pt.tensor(dtype="float64", shape=(*batch, self.n_values, n_parameters))
+        width = n_parameters if self.has_jacobian else 0
+        jacobian = pt.tensor(dtype="float64", shape=(*batch, self.n_values, width))
         return Apply(self, [parameters, data], [values, jacobian])
 
     def infer_shape(self, *args: Any) -> list[tuple]:
         *batch, n_parameters = args[-1][0]
-        return [(*batch, self.n_values), (*batch, self.n_values, n_parameters)]
+        return [(*batch, self.n_values), (*batch, self.n_values, n_parameters * self.has_jacobian)]
 
     def perform(self, node: Apply, inputs: list[np.ndarray], outputs: list[list]) -> None:
         outputs[0][0], outputs[1][0] = _looped(self)(*inputs)
@@ -57,7 +81,10 @@ class _Kernel(Op):
         return [[True, True], [False, False]]
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list:
-        if isinstance(cotangents[1].type, DisconnectedType):
+        if self.adjoint is not None:
+            adjoint = _Kernel(self.adjoint, inputs[0].type.shape[-1], False)
+            gradient = adjoint(pt.concatenate([inputs[0], cotangents[0]], axis=-1), inputs[1])[0]
+        elif self.has_jacobian and isinstance(cotangents[1].type, DisconnectedType):
             gradient = pt.sum(cotangents[0][..., None] * outputs[1], axis=-2)
         else:
             gradient = grad_not_implemented(self, 0, inputs[0], "no second derivatives")
@@ -65,18 +92,19 @@ class _Kernel(Op):
 
 
 def _looped(op: _Kernel) -> Callable:
-    kernel, n_values = op.kernel, op.n_values
+    kernel, n_values, has_jacobian = op.kernel, op.n_values, op.has_jacobian
 
     def looped(parameters: np.ndarray, data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         batch, n_parameters = parameters.shape[:-1], parameters.shape[-1]
         rows, data = parameters.copy().reshape(-1, n_parameters), data.copy()
         values = np.zeros((len(rows), n_values))
-        jacobian = np.zeros((len(rows), n_values, n_parameters))
+        width = n_parameters if has_jacobian else 0
+        jacobian = np.zeros((len(rows), n_values, width))
         for row in range(len(rows)):
             kernel(rows[row], data, values[row], jacobian[row])
         return (
             values.reshape(batch + (n_values,)),
-            jacobian.reshape(batch + (n_values, n_parameters)),
+            jacobian.reshape(batch + (n_values, width)),
         )
 
     return looped
@@ -85,7 +113,7 @@ def _looped(op: _Kernel) -> Callable:
 @register_funcify_and_cache_key(_Kernel)
 def _compile(op: _Kernel, **_: Any) -> tuple[Callable, str]:
     sources = [inspect.getsource(inspect.getmodule(f) or f) for f in (op.kernel, _looped)]
-    key = repr((op.kernel.__name__, op.n_values, sources))
+    key = repr((op.kernel.__name__, op.n_values, op.has_jacobian, sources))
     return numba_njit(_looped(op)), hashlib.sha256(key.encode()).hexdigest()
 
 

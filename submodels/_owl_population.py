@@ -8,8 +8,9 @@ The two log densities are kernels for `apply_kernel`, with parameters (recruitme
 import math
 from typing import Any
 
-import numba
 import numpy as np
+
+from ._kernel import compiled
 
 _UNIFORM = np.r_[0.0, np.full(50, 1 / 50)]
 FIRST_YEAR_MASS = np.convolve(np.convolve(_UNIFORM, _UNIFORM), _UNIFORM)
@@ -17,8 +18,6 @@ FIRST_YEAR_MASS = np.convolve(np.convolve(_UNIFORM, _UNIFORM), _UNIFORM)
 _LOG_BAND = 30.0
 # Most prior draws grow without limit. They stop here, short of overflow.
 _LARGEST_DRAW = 1e15
-
-_compiled = numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
 def draw_population(
@@ -39,7 +38,7 @@ def draw_counts(*parameters: Any, rng: np.random.Generator, size: Any = None) ->
     return rng.poisson(draw_population(recruitment, survival, years, rng, size))
 
 
-@_compiled
+@compiled
 def population_log_mass(
     parameters: np.ndarray, population: np.ndarray, value: np.ndarray, jacobian: np.ndarray
 ) -> None:
@@ -73,7 +72,7 @@ def population_log_mass(
         jacobian[0, 1] += survivors / survival - (before - survivors) / (1 - survival)
 
 
-@_compiled
+@compiled
 def _count_masses(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Poisson(count | N) by year and N, and each year's band of N, outside which it is left 0."""
     largest = 0.0
@@ -98,7 +97,7 @@ def _count_masses(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return masses, bands
 
 
-@_compiled
+@compiled
 def _transitions(recruitment: float, survival: float, n_sizes: int) -> tuple:
     """Row n: the mass of next year's size, and the same with one owl's own survival left out."""
     recruits = np.zeros(n_sizes)
@@ -121,7 +120,7 @@ def _transitions(recruitment: float, survival: float, n_sizes: int) -> tuple:
     return whole, partial
 
 
-@_compiled
+@compiled
 def counts_log_mass(
     parameters: np.ndarray, counts: np.ndarray, value: np.ndarray, jacobian: np.ndarray
 ) -> None:

@@ -12,7 +12,9 @@ import pytensor.tensor as pt
 
 import melding
 
-from ._icu_walk import CENSUS_DAYS, DAYS, N_WEEKS, STEP_SD_RANGE, log_rate_walk, occupancy
+from ._icu_coordinates import CENSUS_DAYS, DAYS, N_WEEKS
+from ._icu_occupancy import occupancy
+from ._icu_walk import STEP_SD_RANGE, log_rate_walk
 from ._real_binomial import real_binomial
 from ._tables import check_at_most, read_counts, with_plain_headers
 
@@ -116,12 +118,13 @@ def simulate(seed: int | np.random.Generator | None = None) -> pd.DataFrame:
     confirmed = np.sum(rate @ _SWAB_WEEK * rng.uniform(positivity, 1, (len(AGES), N_WEEKS)), axis=1)
     rate *= (np.array([95, 1300]) / confirmed)[:, None]
     tested = rng.poisson(np.outer([1200, 3500], positivity * 2 + 0.2))
+    present = occupancy(np.log(rate), _TYPICAL_EXIT_RATE).eval(mode="FAST_COMPILE")
     return pd.DataFrame(
         {
             "week": np.tile(WEEKS, len(AGES)),
             "day": np.tile(CENSUS_DAYS, len(AGES)),
             "age": np.repeat(AGES, N_WEEKS),
-            "in_icu": rng.poisson(occupancy(np.log(rate), _TYPICAL_EXIT_RATE)).ravel(),
+            "in_icu": rng.poisson(present).ravel(),
             "swabs_positive": rng.binomial(tested, positivity).ravel(),
             "swabs_tested": tested.ravel(),
         }

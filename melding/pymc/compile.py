@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import pytensor
+import pytensor.scalar as ps
 import pytensor.tensor as pt
 from pytensor.compile.mode import Mode
 from pytensor.compile.ops import ViewOp
@@ -15,12 +16,29 @@ from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
 from pytensor.graph.traversal import applys_between
 from pytensor.tensor.basic import Join
 from pytensor.tensor.blockwise import Blockwise
+from pytensor.tensor.elemwise import Elemwise
 
 from melding.arrays import Array
 
 COMPILING = threading.RLock()  # PyTensor's rewrites share state between threads
-NUMPY_MODE = Mode("py", "minimum_compile")
 CHUNK_VALUES = 1_000_000
+
+# PyTensor has no ufunc for these, and would loop over their elements in Python.
+_WITH_UFUNCS: dict[type, Callable[..., Any]] = {
+    ps.Softplus: lambda x: pt.maximum(x, 0) + pt.log1p(pt.exp(-abs(x))),
+    ps.Log1mexp: lambda x: pt.switch(x < -np.log(2), pt.log1p(-pt.exp(x)), pt.log(-pt.expm1(x))),
+    ps.Clip: lambda x, lower, upper: pt.minimum(pt.maximum(x, lower), upper),
+    ps.Second: lambda like, x: pt.switch(pt.isnan(like), x, x),
+}
+
+
+@node_rewriter([Elemwise])
+def _use_ufuncs(_: Any, node: Any) -> list[Any] | None:
+    rewritten = _WITH_UFUNCS.get(type(node.op.scalar_op))
+    return rewritten and [rewritten(*node.inputs).astype(node.outputs[0].dtype)]
+
+
+NUMPY_MODE = Mode("py", "minimum_compile").register((dfs_rewriter(_use_ufuncs), 90))
 
 
 def stabilised(outputs: Any) -> Any:

@@ -105,6 +105,23 @@ def test_the_walks_transform_is_invertible_with_an_exact_jacobian(scale, rng):
     np.testing.assert_allclose(log_jacobian, expected, atol=1e-4)
 
 
+@pytest.mark.parametrize("scale", [1, 12], ids=["usual", "first rate near its bound"])
+def test_the_hand_written_adjoints_match_finite_differences(scale, rng):
+    model = flu.icu_model(TABLE.assign(in_icu=TABLE.in_icu * scale))
+    transform = model.rvs_to_transforms[model["log_rate"]]
+    x = pt.dmatrix(shape=(2, 80))
+    arguments = x[:, :78], None, x[:, 78], x[:, 79]
+    total = (transform.backward(*arguments) * rng.normal(size=(2, 78))).sum()
+    total += transform.log_jac_det(*arguments) @ [0.7, -1.2]
+    total += (flu.occupancy(x[:, :78], x[:, 79]) * rng.normal(size=(2, 11))).sum()
+    function = pytensor.function([x], [total, pt.grad(total, x)], mode=PYTHON)
+
+    point = np.hstack([rng.normal(size=(2, 78)), [[1.3, 0.12], [0.2, 0.06]]])
+    steps = 1e-6 * np.eye(160).reshape(-1, 2, 80)
+    expected = [(function(point + h)[0] - function(point - h)[0]) / 2e-6 for h in steps]
+    np.testing.assert_allclose(function(point)[1].ravel(), expected, rtol=1e-5, atol=1e-5)
+
+
 def test_the_model_applies_that_jacobian(model, evaluate):
     point, (gamma, alpha, beta, *_, log_jacobian) = evaluate(0)
     inputs = None, pt.as_tensor(gamma), pt.exp([-alpha - beta, -alpha])
