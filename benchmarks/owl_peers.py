@@ -1,13 +1,9 @@
 """The owls' joint model in JAGS and in nutpie, each on two cores."""
 
-import subprocess
-import tempfile
-from pathlib import Path
-
 import numpy as np
-import nutpie as nuts
+import nutpie
 
-import melding
+from benchmarks import jags
 from submodels import owls
 
 WATCHED = ["survival_intercept", "survival_adult", "survival_male", "fecundity", "log_immigration"]
@@ -80,46 +76,13 @@ def _data(yearly, m_array):
     }
 
 
-def _dump(values):
-    lines = []
-    for name, value in values.items():
-        numbers = ", ".join(f"{number:g}" for number in np.ravel(value, order="F"))
-        dims = ", ".join(map(str, np.shape(value) or (1,)))
-        lines.append(f"{name} <- structure(c({numbers}), .Dim = c({dims}))")
-    return "\n".join(lines) + "\n"
+def in_jags(yearly, m_array):
+    later = np.r_[np.nan, np.ones(len(yearly) - 1)]
+    start = {"fecundity": 2, "log_immigration": -1, "survival_adult": 3, "survival_intercept": -2.5}
+    start |= {"added": 10 * later, "stayed": 3 * later}
+    return jags.sample(MODEL, _data(yearly, m_array), start, WATCHED, 60_000)
 
 
-def jags(yearly, m_array, iterations=60_000):
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        (folder / "model.bug").write_text(MODEL)
-        (folder / "data.R").write_text(_dump(_data(yearly, m_array)))
-        runs = []
-        for chain in (1, 2):
-            start = _dump({"fecundity": 2, "log_immigration": -1, "survival_adult": 3})
-            start += _dump({"survival_intercept": -2.5})
-            start += f'.RNG.name <- "base::Mersenne-Twister"\n.RNG.seed <- {chain}\n'
-            start += "added <- c(NA" + ", 10" * (len(yearly) - 1) + ")\n"
-            start += "stayed <- c(NA" + ", 3" * (len(yearly) - 1) + ")\n"
-            (folder / f"start{chain}.R").write_text(start)
-            script = [
-                "model in model.bug",
-                "data in data.R",
-                "compile",
-                f"parameters in start{chain}.R",
-            ]
-            script += ["initialize", "update 2000", *(f"monitor {name}" for name in WATCHED)]
-            script += [f"update {iterations}", f"coda *, stem(run{chain})"]
-            (folder / f"script{chain}").write_text("\n".join(script) + "\n")
-            runs.append(
-                subprocess.Popen(["jags", f"script{chain}"], cwd=folder, stdout=subprocess.DEVNULL)
-            )
-        if {run.wait() for run in runs} != {0}:
-            raise RuntimeError("JAGS failed.")
-        files = ["run1index.txt", "run1chain1.txt", "run2chain1.txt"]
-        return melding.read_draws([folder / file for file in files])
-
-
-def nutpie(yearly, m_array):
-    compiled = nuts.compile_pymc_model(owls.joint_model(yearly, m_array))
-    return nuts.sample(compiled, draws=2500, chains=2, seed=1, progress_bar=False)
+def in_nutpie(yearly, m_array):
+    compiled = nutpie.compile_pymc_model(owls.joint_model(yearly, m_array))
+    return nutpie.sample(compiled, draws=2500, chains=2, seed=1, progress_bar=False)

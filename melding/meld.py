@@ -18,7 +18,7 @@ from threadpoolctl import threadpool_limits
 from melding import progress
 from melding.errors import SpecificationError
 from melding.graph import Graph
-from melding.plan import Plan
+from melding.plan import Plan, Role
 from melding.pooling import Logarithmic, PoolingRule
 from melding.quantities import unknown_name
 from melding.results.tree import finished_fit
@@ -141,7 +141,8 @@ class Meld:
         settings = self._settings(draws, chains, update == "plain")
         plans = {label: Plan.make(self.structure, rule) for label, rule in poolings.items()}
         fits = {}
-        with self.stage_one(random_seed, progressbar, executor, cache) as stage_one:
+        brief = next(iter(plans.values())).named(Role.EVALUATED)
+        with self.stage_one(random_seed, progressbar, executor, cache, brief) as stage_one:
             for label, plan in plans.items():
                 if method == "joint":
                     from melding.joint.run import joint_fit
@@ -298,15 +299,19 @@ class Meld:
         progressbar: bool = True,
         executor: Executor | None = None,
         cache: Folder = None,
+        brief: Sequence[str] = (),
     ) -> Iterator[StageOne]:
-        """Fit each sub-model alone, for the runs made inside the block to share."""
+        """Fit each sub-model alone, for the runs made inside the block to share.
+
+        Those named in ``brief`` get a short fit, until a run comes to rely on it.
+        """
         seed = _as_seed(random_seed)
         if self._memory[0] != seed:
             self._memory = (seed, {})
         runner = Runner(seed, executor, None if cache is None else Cache(cache), self._memory[1])
         # The matrices are small, so threads only slow them, and change their rounding.
         with progress.shown(progressbar), threadpool_limits(1):
-            yield stage_one_for(self.structure, runner, self.estimator)
+            yield stage_one_for(self.structure, runner, self.estimator, brief)
 
     def _settings(self, draws: int | None, chains: int, plain: bool = False) -> Settings:
         for name, value in (("draws", 1 if draws is None else draws), ("chains", chains)):

@@ -9,7 +9,7 @@ from enum import StrEnum
 from melding.errors import SpecificationError
 from melding.graph import Graph
 from melding.pooling.rule import Factor, Key, PoolingRule, Power, Priors, merged
-from melding.sources.base import Source
+from melding.sources.base import Marginal, Source
 
 MAX_ESTIMATED = 200  # columns in one estimated density
 
@@ -81,16 +81,16 @@ class Plan:
     def named(self, role: Role) -> list[str]:
         return [name for name, own in self.roles.items() if own == role]
 
-    def is_exact(self, key: Key) -> bool:
+    def exact(self, key: Key) -> Marginal | None:
         source = self.graph.sources[key.submodel]
-        return not key.posterior and source.exact_prior(self.graph.local(*key[:2])) is not None
+        return None if key.posterior else source.exact_prior(self.graph.local(*key[:2]))
 
     def _is_averaged(self, key: Key) -> bool:
         common = self.graph.sources[key.submodel].common
         return common is not None and common.averages(self.graph.local(*key[:2]))
 
     def _check(self, key: Key, needs_normalised: bool) -> None:
-        marginal = self.graph.sources[key.submodel].exact_prior(self.graph.local(*key[:2]))
+        marginal = self.exact(key)
         context = f"Sub-model {key.submodel!r}: the prior of {self.graph.label(key.columns)!r}"
         if marginal is None and len(key.columns) > MAX_ESTIMATED and not self._is_averaged(key):
             raise SpecificationError(
@@ -114,7 +114,7 @@ class Plan:
         lines.append("Densities:" if keys else "Densities: none needed")
         for key in keys:
             kind = "posterior" if key.posterior else "prior"
-            how = "exact" if self.is_exact(key) else "estimated"
+            how = "exact" if self.exact(key) else "estimated"
             lines.append(f"  {key.submodel}: {kind} of {graph.label(key.columns)}, {how}")
         lines.append("Stage two:")
         for link in graph.links:

@@ -8,31 +8,28 @@ import sys
 import time
 from pathlib import Path
 
+from studies.gaussian_graphs import is_right
 from tests import references
-from tests.gaussian import errors
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("examples", nargs="*", default=list(references.EXAMPLES))
     parser.add_argument("--seeds", nargs="+", type=int, default=[1, 2, 3])
+    parser.add_argument("--method", default="staged", choices=["staged", "joint"])
     parser.add_argument("--shared", type=Path, default=Path("..", "shared"))
-    options = parser.parse_args()
-    print("example, seed: worst mean error in sds, worst sd error, least ESS, seconds")
-    passed = True
+    options, passed = parser.parse_args(), True
     for example in options.examples:
         meld = references.meld_of(example, options.shared)
         table = references.answers(example, options.shared)
+        rules = {"joint": meld.pooling} if "split" in example else references.rules(table)
         for seed in options.seeds:
             began = time.perf_counter()
-            fits = meld.compare(references.rules(table), random_seed=seed, progressbar=False)
-            found = [errors(fit, references.truth(table, rule, fit)) for rule, fit in fits.items()]
-            mean, sd = (
-                max(one[column].abs().max() for one in found) for column in ("z", "sd_error")
-            )
-            ess, seconds = min(one["ess"].min() for one in found), time.perf_counter() - began
-            print(f"{example}, {seed}: {mean:.3f}, {sd:.1%}, {ess:.0f}, {seconds:.0f}", flush=True)
-            passed &= mean < 0.1 and sd < 0.1
+            fits = meld.compare(rules, method=options.method, random_seed=seed, progressbar=False)
+            seconds = (time.perf_counter() - began) / len(fits)
+            for rule, fit in fits.items():
+                truth = references.truth(table, rule, fit)
+                passed &= is_right(f"{example}, {seed}, {rule}", fit, truth, seconds)
     sys.exit(not passed)
 
 

@@ -72,7 +72,10 @@ class _Kernel(Op):
 
     def infer_shape(self, *args: Any) -> list[tuple]:
         *batch, n_parameters = args[-1][0]
-        return [(*batch, self.n_values), (*batch, self.n_values, n_parameters * self.has_jacobian)]
+        return [
+            (*batch, self.n_values),
+            (*batch, self.n_values, n_parameters * int(self.has_jacobian)),
+        ]
 
     def perform(self, node: Apply, inputs: list[np.ndarray], outputs: list[list]) -> None:
         outputs[0][0], outputs[1][0] = _looped(self)(*inputs)

@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from melding import Meld, pooling
+from melding import Meld, pooling, split
 from submodels import bowhead, flu, hiv, owls
 
 
@@ -19,9 +19,21 @@ def _bowhead(data):
     return [bowhead.dynamics(pd.read_csv(data / "bowhead/catches.csv")), bowhead.census()]
 
 
+def _owl_tables(data):
+    return [pd.read_csv(data / f"owls/{name}.csv") for name in ("yearly", "m_array")]
+
+
 def _owls(data, latent_counts=False):
-    tables = (pd.read_csv(data / f"owls/{name}.csv") for name in ("yearly", "m_array"))
-    return owls.chain(*tables, latent_counts=latent_counts)
+    return owls.chain(*_owl_tables(data), latent_counts=latent_counts)
+
+
+def _hiv_split(data):
+    return split(hiv.joint_model(pd.read_csv(data / "hiv/studies.csv")), at=["p12"])
+
+
+def _owls_split(data):
+    at = ["survival_intercept", "survival_adult", "fecundity"]
+    return split(owls.joint_model(*_owl_tables(data)), at)
 
 
 EXAMPLES = {
@@ -32,15 +44,20 @@ EXAMPLES = {
     "bowhead": ("bowhead", _bowhead),
     "owls": ("owls", _owls),
     "owls_latent": ("owls", lambda data: _owls(data, latent_counts=True)),
+    "hiv_split": ("hiv", _hiv_split),
+    "owls_split": ("owls", _owls_split),
 }
 
 
 def meld_of(example, shared):
-    return Meld(EXAMPLES[example][1](shared / "data"))
+    made = EXAMPLES[example][1](shared / "data")
+    return made if isinstance(made, Meld) else Meld(made)
 
 
 def answers(example, shared):
-    return pd.read_csv(shared / "reference" / f"{EXAMPLES[example][0]}.csv")
+    table = pd.read_csv(shared / "reference" / f"{EXAMPLES[example][0]}.csv")
+    # That dictator gives the unsplit model.
+    return table.replace({"dictatorial:studies": "joint"}) if example == "hiv_split" else table
 
 
 def rules(table):

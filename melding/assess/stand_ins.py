@@ -73,7 +73,7 @@ class AsNormal(WithoutData):
 
         def errors(points: Array) -> Array:
             heights = np.array([other.log_density(points) for other in others])
-            return (heights - normal.log_density(points)) * fit.inherited**0.5
+            return (heights - normal.log_density(points)) * (fit.ess / fit.worth) ** 0.5
 
         return Marginal(normal.log_density, method="normal", errors=errors)
 

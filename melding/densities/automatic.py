@@ -24,7 +24,12 @@ PLENTY = 10_000  # effective draws under the window
 
 @dataclass(frozen=True)
 class Automatic:
-    """Chooses among normal, skewed, mixture and kernel estimates, plain or under a window."""
+    """Chooses among normal, skewed, mixture and kernel estimates, plain or under a window.
+
+    With ``skewed``, it starts from a skewed estimate whether or not these draws show the need.
+    """
+
+    skewed: bool = False
 
     def fit(self, sample: Sample, rng: np.random.Generator) -> Density:
         return self.choose(sample, rng)[0].fit(sample, rng)
@@ -38,13 +43,13 @@ class Automatic:
         if not windowed and (
             share > 0.9 or tilted.effective < 20 * parameter_count(sample.dimensions)
         ):
-            overall = _climb(_folds(sample, rng), rng)
+            overall = _climb(_folds(sample, rng), rng, self.skewed)
             return overall.estimator, overall.rival
         folds = _folds(tilted, rng)
-        local = _climb(folds, rng)
+        local = _climb(folds, rng, self.skewed)
         if not windowed and tilted.effective < PLENTY:
             # Only a simple plain fit can do better, by also using the draws outside the window.
-            overall = _climb(_folds(sample, rng), rng, simple=True)
+            overall = _climb(_folds(sample, rng), rng, self.skewed, simple=True)
             if not _is_clear(_local_gains(overall, local, folds, sample.window, rng), folds):
                 return overall.estimator, overall.rival or Weighted(local.estimator)
         return Weighted(local.estimator), local.rival and Weighted(local.rival)
@@ -79,7 +84,9 @@ def _folds(sample: Sample, rng: np.random.Generator) -> list[Sample]:
     return [sample.where(odd), sample.where(~odd)] if odd.any() and not odd.all() else [sample] * 2
 
 
-def _climb(folds: list[Sample], rng: np.random.Generator, simple: bool = False) -> _Trial:
+def _climb(
+    folds: list[Sample], rng: np.random.Generator, presumed_skew: bool, simple: bool = False
+) -> _Trial:
     """Try richer estimators until they stop predicting the other fold better."""
 
     def trial(estimator: Estimator) -> _Trial:
@@ -87,7 +94,7 @@ def _climb(folds: list[Sample], rng: np.random.Generator, simple: bool = False) 
         scores = [fit.log_density(fold.points) for fit, fold in zip(fits, folds, strict=True)]
         return _Trial(continued(estimator, fits[0]), fits, scores)
 
-    best = trial(Normal())
+    best = trial(SkewNormal() if presumed_skew else Normal())
 
     def challenge(estimator: Estimator, margin: float = CLEAR_GAIN) -> bool:
         nonlocal best
@@ -99,7 +106,7 @@ def _climb(folds: list[Sample], rng: np.random.Generator, simple: bool = False) 
             best.rival = best.rival or other.estimator
         return won
 
-    skewed = challenge(SkewNormal())
+    skewed = not presumed_skew and challenge(SkewNormal())
     dimensions, affordable = folds[0].dimensions, folds[0].effective / 8
     settled = simple
     for degree in (4, 6) if dimensions in NODES and not simple else ():

@@ -40,7 +40,7 @@ def symbolic_factor(plan: Plan, factor: Factor, gather: Gather) -> Any:
 def _prior_part(plan: Plan, key: Key) -> Any:
     """The variables whose own densities make up the marginal, if there are such."""
     source = plan.graph.sources[key.submodel]
-    if not isinstance(source, PyMCSource) or source.prior is not None or not plan.is_exact(key):
+    if not isinstance(source, PyMCSource) or source.prior is not None or not plan.exact(key):
         return None
     local = plan.graph.local(key.submodel, key.columns)
     part, positions = source._part(local), free_positions(source)[local]

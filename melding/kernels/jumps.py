@@ -48,8 +48,9 @@ class IntegerWalk:
 class Jump:
     """Independent proposals near where any chain has been. It rests if they are never taken."""
 
-    def __init__(self, coordinates: Array, movable: Array) -> None:
-        self.coordinates, self.movable = coordinates, movable
+    def __init__(self, coordinates: Array, movable: Array, share: float = 1.0) -> None:
+        """It is tried in ``share`` of the sweeps."""
+        self.coordinates, self.movable, self.share = coordinates, movable, share
         self.acceptance = 1.0
 
     def adapt(self, population: Population, recent: Array, rng: np.random.Generator) -> None:
@@ -71,7 +72,7 @@ class Jump:
         self.proposal = NormalMixture.blend([kernels, wide], [0.7, 0.3])
 
     def step(self, population: Population, rng: np.random.Generator, tuning: bool) -> None:
-        if not tuning and self.acceptance < 0.03:
+        if (not tuning and self.acceptance < 0.03) or rng.random() > self.share:
             return
         current = population.states[:, self.coordinates]
         offered = self.proposal.sample(len(current), rng)

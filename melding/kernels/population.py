@@ -14,6 +14,7 @@ CHAINS = 64
 WALKERS = 4
 WINDOWS = (8, 8, 16, 32)
 LONGEST_WINDOW = 256
+QUICK_MIXING = 0.15  # effective draws in a sweep
 
 
 class Move(Protocol):
@@ -31,7 +32,8 @@ def free_moves(
     moves: list[Move] = [Hamiltonian(continuous, max_steps)] if len(continuous) else []
     if len(integer):
         moves.append(IntegerWalk(integer, continuous))
-    return moves + [Jump(block, continuous) for block in jumping]
+    share = max(0.25, 3 / max(len(jumping), 3))
+    return moves + [Jump(block, continuous, share) for block in jumping]
 
 
 class Sampler:
@@ -40,7 +42,7 @@ class Sampler:
     ) -> None:
         """``population`` holds candidate starts, any number of them with a finite density."""
         self.population, self.moves, self.rng = population, moves, rng
-        self.thin = 1
+        self.thin = self.walkers = 1
         self.sweeps = 0  # over all chains
         self.rows = np.empty((0, 0, 0))
 
@@ -54,8 +56,11 @@ class Sampler:
         moves = [move for move in self.moves if isinstance(move, Hamiltonian)]
         return sum(move.divergences / max(move.transitions, 1) for move in moves)
 
-    def warm_up(self, chains: int = CHAINS, cull: bool = True) -> None:
-        """Without ``cull``, chains are trusted however low their density."""
+    def warm_up(self, chains: int = CHAINS, cull: bool = True, branch: bool = False) -> None:
+        """Without ``cull``, chains are trusted however low their density.
+
+        With ``branch``, they may go on at once as several walkers each.
+        """
         population = self.population
         usable = np.flatnonzero(np.isfinite(population.values.sum(axis=0)))
         self._adapt(np.hstack([population.states, population.held])[None, usable])
@@ -70,7 +75,11 @@ class Sampler:
             if sweeps >= LONGEST_WINDOW or _settled(rows[..., : population.states.shape[1]]):
                 break
             sweeps *= 2
-        self._run(12, 1, tuning=True)
+        last = self._run(12, 1, tuning=True)
+        # Short walks are safe only where chains soon forget their starts.
+        states = rows[..., : population.states.shape[1]]
+        if branch and _efficiency(states) * 32 / sweeps > QUICK_MIXING:
+            self._branch(last)
 
     def tune_in_place(self, sweeps: int) -> None:
         """A short warm-up in which every start keeps its own chain."""
@@ -80,21 +89,15 @@ class Sampler:
 
     def draw(self, length: int) -> None:
         """Store at least ``length`` draws of each chain."""
-        self.rows = self._run(length + -length % WALKERS, self.thin)
+        length += -length % WALKERS
+        rows = self._run(length // self.walkers, self.thin)
+        self.rows = rows.reshape(-1, length, rows.shape[2])
 
     def lengthen(self) -> None:
-        """Do as much work again, and keep every other draw.
-
-        Python's overhead is per sweep, so each chain goes on as several walkers, from states that
-        it passed through. Their draws still count as that one chain's.
-        """
-        chains, length, width = self.rows.shape
-        if len(self.population) == chains:
-            gap = length // WALKERS
-            starts = self.rows[:, gap - 1 :: gap].reshape(-1, width)
-            states, held = np.hsplit(starts, [self.population.states.shape[1]])
-            self.population = Population(self.population.terms, states, held.astype(int))
-        more = self._run(length // WALKERS, self.thin).reshape(self.rows.shape)
+        """Do as much work again, and keep every other draw."""
+        if self.walkers == 1:
+            self._branch(self.rows)
+        more = self._run(self.rows.shape[1] // WALKERS, self.thin).reshape(self.rows.shape)
         self.rows = np.concatenate([self.rows, more], axis=1)[:, 1::2]
         self.thin *= 2
 
@@ -103,6 +106,17 @@ class Sampler:
         self.draw(length)
         while self.thin < most_thin and _efficiency(self.states) < efficiency:
             self.lengthen()
+
+    def _branch(self, rows: Array) -> None:
+        """Python's overhead is per sweep, so each chain goes on as several walkers.
+
+        They start from states that it passed through, and their draws count as that one chain's.
+        """
+        gap = rows.shape[1] // WALKERS
+        starts = rows[:, gap - 1 :: gap].reshape(-1, rows.shape[2])
+        states, held = np.hsplit(starts, [self.population.states.shape[1]])
+        self.population = Population(self.population.terms, states, held.astype(int))
+        self.walkers = WALKERS
 
     def _adapt(self, rows: Array) -> None:
         with np.errstate(all="ignore"):

@@ -1,7 +1,10 @@
 """PyTensor graphs of one flat vector, as functions of many vectors at once."""
 
+import os
 import threading
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -21,7 +24,8 @@ from pytensor.tensor.elemwise import Elemwise
 from melding.arrays import Array
 
 COMPILING = threading.RLock()  # PyTensor's rewrites share state between threads
-CHUNK_VALUES = 1_000_000
+CHUNK_VALUES = 500_000
+THREADS = min(os.cpu_count() or 1, 4)
 
 # PyTensor has no ufunc for these, and would loop over their elements in Python.
 _WITH_UFUNCS: dict[type, Callable[..., Any]] = {
@@ -39,6 +43,16 @@ def _use_ufuncs(_: Any, node: Any) -> list[Any] | None:
 
 
 NUMPY_MODE = Mode("py", "minimum_compile").register((dfs_rewriter(_use_ufuncs), 90))
+
+
+@cache
+def workers() -> ThreadPoolExecutor:
+    """For work that releases the GIL."""
+    return ThreadPoolExecutor(THREADS)
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=workers.cache_clear)  # Threads do not survive a fork.
 
 
 def stabilised(outputs: Any) -> Any:
@@ -70,19 +84,27 @@ def batched(vector: Any, outputs: Sequence[Any]) -> Callable[[Array], list[Array
     else:
         compiled = function([rows], together)
     chunk = max(64, CHUNK_VALUES // max(vector.type.shape[0], 8))
-    running = threading.Lock()  # a PyTensor function keeps its working arrays between calls
+    # A PyTensor function keeps its working arrays between calls, so each thread needs its own.
+    idle = [compiled]
+
+    def call(part: Array) -> list[Any]:
+        with COMPILING:
+            own = idle.pop() if idle else function([rows], together)
+        results = own(part)
+        idle.append(own)
+        return results
 
     def evaluate(part: Array) -> list[Array]:
         if together is None:
             return list(map(np.array, zip(*map(compiled.vm.jit_fn, part), strict=True)))
         return [
             np.broadcast_to(value, (len(part), *value.shape[value.ndim - output.ndim :]))
-            for value, output in zip(map(np.asarray, compiled(part)), outputs, strict=True)
+            for value, output in zip(map(np.asarray, call(part)), outputs, strict=True)
         ]
 
     def run(matrix: Array) -> list[Array]:
-        matrix = np.array(matrix, dtype=float, order="C")
-        with running, np.errstate(all="ignore"):
+        matrix = np.require(matrix, float, ["C", "W"])
+        with np.errstate(all="ignore"):
             parts = [evaluate(matrix[at : at + chunk]) for at in range(0, len(matrix), chunk)]
         return list(map(np.concatenate, zip(*parts, strict=True)))
 

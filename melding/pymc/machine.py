@@ -1,6 +1,7 @@
 """A log density and its gradient in machine code, callable from nutpie and from Numba."""
 
 import inspect
+import time
 import warnings
 from typing import Any
 
@@ -12,7 +13,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from melding.arrays import Array
-from melding.pymc.compile import COMPILING, function, stabilised
+from melding.pymc.compile import COMPILING, THREADS, function, stabilised, workers
+
+THREAD_SECONDS = 4e-4  # of work, below which a thread is not worth waking
 
 _VECTOR = types.float64[::1]
 _RESULT = types.UniTuple(types.float64[:], 2)
@@ -21,7 +24,7 @@ _DOUBLES = types.CPointer(types.double)
 
 class Compiled:
     def __init__(self, vector: Any, log_density: Any) -> None:
-        self.size = vector.type.shape[0]
+        self.size, self._row_seconds = vector.type.shape[0], 0.0
         with COMPILING, warnings.catch_warnings():
             warnings.simplefilter("ignore", numba.NumbaWarning)
             log_density = stabilised(log_density)
@@ -38,7 +41,16 @@ class Compiled:
     def __call__(self, states: Array) -> tuple[Array, Array]:
         states = np.array(states, dtype=float, order="C")
         log_density, gradient = np.empty(len(states)), np.empty(states.shape)
-        _each_row(self.address[0], states, gradient, log_density)
+        arrays, began = (states, gradient, log_density), time.thread_time()
+        # Rows are independent, so how they are shared out cannot change the result.
+        threads = max(1, min(int(self._row_seconds * len(states) / THREAD_SECONDS), THREADS))
+        rows = max(-(-len(states) // threads), 1)
+        ours, *others = ([a[i * rows : (i + 1) * rows] for a in arrays] for i in range(threads))
+        running = [workers().submit(_each_row, self.address[0], *part) for part in others]
+        _each_row(self.address[0], *ours)
+        self._row_seconds = (time.thread_time() - began) / max(len(ours[0]), 1)
+        for part in running:
+            part.result()
         return log_density, gradient
 
 

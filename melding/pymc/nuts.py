@@ -60,7 +60,7 @@ def nuts(
     sampler = nutpie.sample(
         model,
         draws=draws,
-        tune=TUNE[caution],
+        tune=TUNE[caution] if caution else min(TUNE[0], 50 + draws),
         chains=chains,
         seed=int(rng.integers(2**62)),
         target_accept=TARGET_ACCEPT[caution],

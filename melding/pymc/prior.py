@@ -14,7 +14,7 @@ from scipy.special import logsumexp
 
 from melding.arrays import Array
 from melding.errors import SpecificationError
-from melding.pymc.compile import CHUNK_VALUES, batched, flattened, stabilised
+from melding.pymc.compile import CHUNK_VALUES, batched, flattened, stabilised, workers
 from melding.pymc.density import Rebuilt
 from melding.pymc.forward import Forward, NotForward
 from melding.pymc.ranges import chained
@@ -133,16 +133,22 @@ class PriorPart(Rebuilt):
 
     def draw(self, size: int, rng: np.random.Generator, states: bool = False) -> Draws:
         """Forward draws, weighted by the Potentials, which forward sampling would ignore."""
-        assert self._forward is not None
-        chunk, parts = max(256, CHUNK_VALUES // len(self.snapshot.initial_values)), []
-        for start in range(0, size, chunk):
+
+        def batch(count: int, rng: np.random.Generator) -> tuple[Array, Array, Array]:
+            assert self._forward is not None
             with np.errstate(all="ignore"):
-                values = self._forward.values(min(chunk, size - start), rng)
+                values = self._forward.values(count, rng)
             shared, log_weight = self._read(values)
             state = self._unconstrain(values)[0] if states else np.empty((len(values), 0))
             usable = np.isfinite(log_weight) & ~np.isnan(shared).any(axis=1)
             usable &= np.isfinite(state).all(axis=1)
-            parts.append((shared[usable].clip(-1e100, 1e100), state[usable], log_weight[usable]))
+            return shared[usable].clip(-1e100, 1e100), state[usable], log_weight[usable]
+
+        chunk = max(256, CHUNK_VALUES // len(self.snapshot.initial_values))
+        counts = np.diff([*range(0, size, chunk), size])
+        # The first batch compiles what the rest need. NumPy releases the GIL while it works.
+        parts = [batch(counts[0], rng)]
+        parts += workers().map(batch, counts[1:], rng.spawn(len(counts) - 1))
         shared, state, log_weight = map(np.concatenate, zip(*parts, strict=True))
         if len(shared) < 20:
             raise SpecificationError(

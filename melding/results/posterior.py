@@ -49,7 +49,8 @@ def posterior_and_error(outcome: Outcome, settings: Settings) -> tuple[xr.Datase
         dims = axes.add(owner, name, layout)
         posterior[name] = ("chain", "draw", *dims), values[rows]
         if values.dtype.kind in "fiub":
-            error = _error(outcome, values, uses.get(owner), rows.size)
+            inherited = stage.stage_one.fit(owner).inherited if owner in stage.graph.sources else 0
+            error = _error(outcome, values, uses.get(owner), rows.size, inherited)
             for member in _members(stage.graph, owner):
                 if member.name in uses:
                     own = np.moveaxis(error, axis := layout.dims.index(member.plate), 0)
@@ -78,10 +79,12 @@ def _own_variables(outcome: Outcome) -> dict[str, Variables]:
     return found
 
 
-def _error(outcome: Outcome, values: Array, use: Use | None, returned: int) -> Array:
+def _error(
+    outcome: Outcome, values: Array, use: Use | None, returned: int, inherited: float = 0
+) -> Array:
     variances = [
         # Returning fewer draws than were stored adds the noise of choosing them.
-        budget.total + budget.variance * (1 / returned - 1 / len(values))
+        budget.total + budget.variance * (1 / returned - 1 / len(values) + inherited)
         for budget in (outcome.errors.budget(part, use) for part in _slabs(values))
     ]
     return np.sqrt(np.concatenate(variances)).reshape(values.shape[1:])

@@ -80,7 +80,7 @@ def _stages(outcome: Outcome) -> xr.Dataset:
         rows[name] = {
             "role": str(stage.plan.roles[name]),
             "draws": len(draws),
-            "ess": draws.ess / draws.inherited,
+            "ess": draws.worth,
             "r_hat": draws.r_hat.max(),
             "divergent": draws.divergent,
             **dict.fromkeys(["distinct", "overlap", "k_hat", "edge_mass", "attachment"], np.nan),
@@ -119,8 +119,12 @@ def _error_shares(outcome: Outcome) -> xr.Dataset:
     budget, stage = outcome.shared, outcome.stage
     parts = {stage.stage_one.describe(key): part for key, part in budget.earlier.items()}
     shares = np.maximum([budget.stage_two, *parts.values()], 0)
+    squares = outcome.errors.budget((stage.points - stage.points.mean(axis=0)) ** 2)
     return xr.Dataset(
-        {"share": (("origin", "column"), shares / np.maximum(shares.sum(axis=0), 1e-300))},
+        {
+            "share": (("origin", "column"), shares / np.maximum(shares.sum(axis=0), 1e-300)),
+            "ess_of_variance": ("column", squares.ess(squares.total)),
+        },
         {"origin": ["stage two", *parts], "column": stage.graph.column_names},
     )
 

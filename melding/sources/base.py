@@ -35,7 +35,8 @@ class Draws:
     r_hat: Array  # by column
     divergent: float = 0.0  # share of transitions
     approximate: str = ""  # why the draws do not follow the exact posterior, if they do not
-    inherited: float = 1.0  # how many times their error variance exceeds what the chains show
+    inherited: float = 0.0  # error variance of their means, in sds, that the chains do not show
+    inherited_spread: float = 0.0  # the same for their standardised squares
     base: Base | None = None  # after a tilt: a smooth approximation to the log density
 
     @classmethod
@@ -81,7 +82,12 @@ class Draws:
 
     def effective(self, weights: Array) -> float:
         """Roughly how many independent draws these are worth under the given weights."""
-        return effective_count(weights) * self.ess / len(self) / self.inherited
+        return effective_count(weights) * self.ess / len(self)
+
+    @property
+    def worth(self) -> float:
+        """Their effective number, counting inherited error."""
+        return 1 / (1 / self.ess + self.inherited)
 
     @cached_property
     def blocks(self) -> Array:

@@ -12,7 +12,7 @@ from melding.errors import SpecificationError
 from melding.quantities import Quantity, Shared, Supports, columns_of, shared_names
 from melding.sources.base import Draws, Source, Variables, regression_shift
 from melding.sources.datasets import load_group, named_variables
-from melding.sources.melded import inherited_error, stored_prior
+from melding.sources.melded import stored_prior, with_inherited_error
 from melding.sources.selection import select
 from melding.sources.stated import StatedSource
 from melding.support import Support
@@ -44,7 +44,7 @@ class DrawsSource(StatedSource):
         chains = values.reshape(dataset.sizes["chain"], -1, values.shape[1])
         states = np.arange(len(values)).reshape(chains.shape[:2])
         draws = given_draws(self, tree, chains, states, weights)
-        self.given = replace(draws, inherited=inherited_error(tree, quantities, draws))
+        self.given = with_inherited_error(tree, quantities, draws)
 
     def variables(self, states: Array) -> Variables:
         return {

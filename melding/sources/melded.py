@@ -7,7 +7,7 @@ no code, and a later meld cannot leave the posterior's draws by much.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import xarray as xr
@@ -46,18 +46,22 @@ def stored_prior(submodel: str, tree: xr.DataTree, quantities: Sequence[Quantity
     )
 
 
-def inherited_error(tree: xr.DataTree, quantities: Sequence[Quantity], draws: Draws) -> float:
-    """How far a melded fit's true error variance exceeds what its chains show."""
+def with_inherited_error(tree: xr.DataTree, quantities: Sequence[Quantity], draws: Draws) -> Draws:
+    """A melded fit's true error exceeds what its chains show."""
     if "mcse_mean" not in tree.children:
-        return 1.0
-    ratios = [1.0]
+        return draws
+    errors = [0.0]
     stored, posterior = tree["mcse_mean"].to_dataset(), tree["posterior"].to_dataset()
     for name in {q.variable for q in quantities if q.variable} or stored.data_vars:
         if name in stored:
             variance = posterior[name].var(("chain", "draw")).values
             with np.errstate(all="ignore"):
-                ratios += list(np.ravel(stored[name].values ** 2 / variance * draws.ess))
-    return float(np.nanmax(ratios))
+                errors += list(np.ravel(stored[name].values ** 2 / variance))
+    location = spread = np.nanmax(errors)
+    if "error_shares" in tree.children:
+        spread = 1 / tree["error_shares"].to_dataset()["ess_of_variance"].values.min()
+    location, spread = np.maximum(np.array([location, spread]) - 1 / draws.ess, 1e-9)
+    return replace(draws, inherited=location, inherited_spread=spread)
 
 
 @dataclass(frozen=True, eq=False)

@@ -11,6 +11,7 @@ import numpy as np
 from scipy import stats
 
 from melding.arrays import Array
+from melding.densities.normals import NormalMixture
 from melding.errors import SpecificationError
 from melding.quantities import Quantity, columns_of, unknown_name
 from melding.sources.base import Draws, Marginal
@@ -152,7 +153,7 @@ def _marginal_density(
 ) -> Any:
     if isinstance(distribution, _MULTIVARIATE_NORMAL):
         covariance = distribution.cov[np.ix_(elements, elements)]
-        return stats.multivariate_normal(distribution.mean[elements], covariance).logpdf
+        return NormalMixture.around(distribution.mean[None, elements], covariance).log_density
     if _is_multivariate(distribution):
         return distribution.logpdf if np.array_equal(elements, range(np.prod(shape))) else None
     picked = _elements(distribution, shape, elements, (-1,))

@@ -12,8 +12,10 @@ from melding.densities.normals import NormalMixture
 from melding.densities.strata import coarse_columns
 from melding.plan import Plan
 from melding.pooling.rule import Key, Power
+from melding.sources.base import Draws
 from melding.staged.overlap import weights_towards
 from melding.staged.stage_two import StageTwo
+from melding.support import Support
 
 EDGE_DRAWS = 5  # the outermost draws of a supply, in any one direction
 EDGE_MASS = 0.003  # melded mass on them that suggests more lies beyond
@@ -62,6 +64,13 @@ def check_supply(stage: StageTwo, number: int) -> SupplyCheck:
         convergence.k_hat(log_weights[usable]),
         edge_mass,
     )
+
+
+def looks_thin(support: Support, draws: Draws, region: Array) -> bool:
+    """Whether a meld over the region would pile on the outermost draws, were they its supply."""
+    weights = weights_towards(support, draws.shared, draws.log_weight, region, 1 - 3 / len(draws))
+    real = support.to_real(draws.shared).clip(-1e100, 1e100)
+    return not weights.any() or _edge_mass(real, weights) > EDGE_MASS / 2
 
 
 def _check_strata(stage: StageTwo, number: int, visits: Array) -> SupplyCheck:

@@ -9,8 +9,11 @@ import numpy as np
 from scipy import sparse
 
 from melding.arrays import Array
+from melding.densities.normals import NormalMixture
 from melding.pooling.rule import Key
+from melding.sources.base import Draws
 from melding.staged.stage_two import StageTwo
+from melding.support import Support
 
 
 @dataclass(frozen=True, eq=False)
@@ -40,7 +43,6 @@ class Use(NamedTuple):
     key: Key
     first: sparse.csr_array
     second: sparse.csr_array
-    inherited: float
 
 
 class ErrorModel:
@@ -53,13 +55,20 @@ class ErrorModel:
         for factor in stage.factors:
             for key, change in factor.errors(points[:, factor.columns]).items():
                 self.changes[key] = self.changes.get(key, 0) + change
+        self.inherited: dict[Key, Array] = {
+            self.stage_one.key(name): _inherited(
+                source.support, fit, points[:, stage.graph.columns[name]]
+            )
+            for name, source in stage.graph.sources.items()
+            if (fit := self.stage_one.fit(name)).inherited
+        }
         self.uses = [self.use(s.submodel, stage.held(n)) for n, s in enumerate(stage.supplied)]
 
     def use(self, submodel: str, index: Array) -> Use:
         """``index`` holds the stage-one draw behind each of stage two's."""
         draws = self.stage_one.fit(submodel)
         first, second = _block_means(draws.blocks[index], draws.blocks[-1] + 1)
-        return Use(self.stage_one.key(submodel), first, second, draws.inherited)
+        return Use(self.stage_one.key(submodel), first, second)
 
     def budget(self, values: Array, attached: Use | None = None) -> Budget:
         """``values`` is (draw, column). ``attached`` is for variables taken from a message."""
@@ -67,18 +76,27 @@ class ErrorModel:
             centred = values - values.mean(axis=0)
             chain_means = centred.reshape(self.chains, -1, values.shape[1]).mean(axis=1)
             # An error in the log target moves a mean by its covariance with that error.
-            earlier = {
-                key: ((change @ centred / len(values)) ** 2).sum(axis=0)
-                for key, change in self.changes.items()
-            }
+            earlier: dict[Key, Array] = {}
+            for key, change in [*self.changes.items(), *self.inherited.items()]:
+                effects = change @ centred / len(values)
+                earlier[key] = earlier.get(key, 0) + (effects**2).sum(axis=0)
             # A block of stage-one draws moves a mean by the deviations of the draws that hold it.
             # Multiplying two independent halves of stage two leaves out stage two's own noise.
-            for key, first, second, inherited in self.uses + [attached] if attached else self.uses:
+            for key, first, second in self.uses + [attached] if attached else self.uses:
                 blocks = first.shape[0]
                 product = ((first @ centred) * (second @ centred)).sum(axis=0)
-                earlier[key] = earlier.get(key, 0) + product * inherited * blocks / (blocks - 1)
+                earlier[key] = earlier.get(key, 0) + product * blocks / (blocks - 1)
             stage_two = chain_means.var(axis=0, ddof=1) / self.chains
             return Budget((centred**2).mean(axis=0), stage_two, earlier)
+
+
+def _inherited(support: Support, fit: Draws, values: Array) -> Array:
+    """Errors in the log density that an earlier meld left: in each location, and in each scale."""
+    normal = NormalMixture.fit_normal(support.to_real(fit.shared), fit.weights)
+    white = normal.whiten(support.to_real(values))[0].T.clip(-30, 30)
+    return np.vstack(
+        [fit.inherited**0.5 * white, (fit.inherited_spread / 2) ** 0.5 * (white**2 - 1)]
+    )
 
 
 def _block_means(blocks: Array, count: int) -> tuple[sparse.csr_array, sparse.csr_array]:

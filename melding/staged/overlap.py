@@ -1,14 +1,16 @@
 """Normal approximations to stage one: where the meld will lie, and who can supply it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
+from scipy import linalg
 
-from melding.arrays import Array, moments, normalised
+from melding.arrays import Array, central_differences, moments, normalised, slopes
 from melding.densities.estimate import spread_to_real
 from melding.densities.normals import NormalMixture
 from melding.graph import Graph
 from melding.sources.base import Draws
+from melding.staged.terms import BoundFactor
 from melding.support import Support
 
 REGION_POINTS = 4000
@@ -19,8 +21,16 @@ def inside(support: Support, draws: Draws) -> Array:
     return draws.weights * support.contains(draws.shared)
 
 
-def first_region(graph: Graph, fits: Mapping[str, Draws], rng: np.random.Generator) -> Array:
-    """Points from the product of normal fits to each posterior, on the user's scale."""
+def first_region(
+    graph: Graph,
+    fits: Mapping[str, Draws],
+    rng: np.random.Generator,
+    correction: Sequence[BoundFactor] = (),
+) -> Array:
+    """Points from the product of normal fits to each posterior, on the user's scale.
+
+    ``correction`` is what pooling multiplies that product by, if it is known already.
+    """
     size = len(graph.column_names)
     precision, pull = np.zeros((size, size)), np.zeros(size)
     for name, columns in graph.columns.items():
@@ -37,8 +47,9 @@ def first_region(graph: Graph, fits: Mapping[str, Draws], rng: np.random.Generat
         precision[np.ix_(columns, columns)] += own
         pull[columns] += own @ mean
     precision += np.diag(np.where(np.diag(precision) > 0, 0, 0.25))
-    covariance = np.linalg.inv(precision)
-    normal = NormalMixture.around((covariance @ pull)[None], (covariance + covariance.T) / 2)
+    normal = _normal(precision, pull)
+    if correction and not graph.support.integer.any():
+        normal = _corrected(graph, normal, correction, rng)
     values = graph.support.smoothed().from_real(normal.sample(max(REGION_POINTS, 10 * size), rng))
     values = np.where(graph.support.integer, np.rint(values), values)
     for name, columns in graph.columns.items():
@@ -48,10 +59,41 @@ def first_region(graph: Graph, fits: Mapping[str, Draws], rng: np.random.Generat
     return values.clip(graph.support.lower, graph.support.upper)
 
 
-def weights_towards(support: Support, values: Array, log_weight: Array, region: Array) -> Array:
+def _normal(precision: Array, pull: Array) -> NormalMixture:
+    covariance = np.linalg.inv(precision)
+    return NormalMixture.around((covariance @ pull)[None], (covariance + covariance.T) / 2)
+
+
+def _corrected(
+    graph: Graph, normal: NormalMixture, factors: Sequence[BoundFactor], rng: np.random.Generator
+) -> NormalMixture:
+    """Times a quadratic fit to the log of the factors, unless that changes it past recognition."""
+    support, points = graph.support, normal.sample(200 + 2 * len(graph.support), rng)
+    # Each fit was made on the real line, so each brought a Jacobian where the meld has one.
+    surplus = np.bincount(np.concatenate(list(graph.columns.values()))) - 1
+    gradient = -surplus * support.derivatives(points)[1]
+    steps = 1e-4 * points.std(axis=0)
+    with np.errstate(all="ignore"):
+        for factor in factors:
+            own, term = factor.columns, factor.term(support)
+            gradient[:, own] += central_differences(term.log_density, points[:, own], steps[own])
+    if not np.isfinite(gradient).all():
+        return normal
+    curvature = slopes(points, gradient)
+    precision = np.linalg.inv(normal.covariances[0])
+    pull = precision @ normal.means[0] + (gradient - points @ curvature).mean(axis=0)
+    corrected = precision - (curvature + curvature.T) / 2
+    change = linalg.eigvalsh(corrected, precision)
+    return _normal(corrected, pull) if 0.1 < change[0] <= change[-1] < 10 else normal
+
+
+def weights_towards(
+    support: Support, values: Array, log_weight: Array, region: Array, trusted: float = 0.99
+) -> Array:
     """Roughly the weights that turn these draws into the region's, from normal fits to both.
 
-    The draws' own weights say only which are usable: what counts is where the draws lie.
+    The draws' own weights say only which are usable: what counts is where the draws lie. Their
+    normal fit is followed out to the ``trusted`` share of them.
     """
     usable = support.contains(values) & np.isfinite(log_weight)
     weights = np.zeros(len(values))
@@ -61,7 +103,7 @@ def weights_towards(support: Support, values: Array, log_weight: Array, region: 
         own = NormalMixture.fit_normal(points)
         aim = NormalMixture.fit_normal(spread_to_real(support, region, rng))
         # A normal's tails would give a heavy-tailed supply's outliers all the weight.
-        near = own.clamp(points, float(np.quantile(own.distance(points), 0.99)))[0]
+        near = own.clamp(points, float(np.quantile(own.distance(points), trusted)))[0]
         ratio = aim.log_density(points) - own.log_density(near)
         weights[usable] = normalised(ratio)
     return weights

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -21,11 +21,11 @@ MOST_MEMBER_DRAWS = 48_000
 
 
 class PlatedStageOne(StageOne):
-    def __init__(self, graph: Graph, runner: Runner, estimators: Estimators = None) -> None:
+    def __init__(self, *arguments: Any) -> None:
         self._wanted: dict[Key, int] = {}
         self._serial: Counter[tuple[str, bool]] = Counter()
         self._averaged: dict[Key, Any] = {}
-        super().__init__(graph, runner, estimators)
+        super().__init__(*arguments)
 
     def _fresh(self, key: Key, size: int) -> Task:
         self._wanted[key] = size
@@ -100,6 +100,8 @@ class PlatedStageOne(StageOne):
         return {key: found[key] for key in keys}
 
 
-def stage_one_for(graph: Graph, runner: Runner, estimators: Estimators) -> StageOne:
+def stage_one_for(
+    graph: Graph, runner: Runner, estimators: Estimators, brief: Collection[str]
+) -> StageOne:
     plated = any(source.plate for source in graph.sources.values())
-    return (PlatedStageOne if plated else StageOne)(graph, runner, estimators)
+    return (PlatedStageOne if plated else StageOne)(graph, runner, estimators, brief)

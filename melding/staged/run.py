@@ -20,6 +20,7 @@ from melding.staged.error import Budget, ErrorModel
 from melding.staged.overlap import first_region, weights_towards
 from melding.staged.stage_one import StageOne
 from melding.staged.stage_two import StageTwo
+from melding.staged.terms import BoundFactor
 
 MAX_ROUNDS = 16
 MAX_THIN = 128
@@ -120,7 +121,7 @@ class Run:
     def __init__(self, plan: Plan, stage_one: StageOne, settings: Settings) -> None:
         self.plan, self.stage_one, self.settings = plan, stage_one, settings
         self.rng = stage_one.runner.rng("stage two")
-        self.region = first_region(plan.graph, stage_one.first, self.rng)
+        self.region = first_region(plan.graph, stage_one.first, self.rng, _known(plan))
         stage_one.tilts.clear()
         self.barred: set[str] = set()  # from supplying
         self.repairs: list[str] = []
@@ -174,9 +175,8 @@ class Run:
             return max(draws.effective(draws.weights), 1.0)
         if source.name in self.barred or (source.evaluable and not source.has_data):
             return 0.0
-        weights = weights_towards(
-            graph.support[columns], draws.shared, draws.log_weight, self.region[:, columns]
-        )
+        support, region = graph.support[columns], self.region[:, columns]
+        weights = weights_towards(support, draws.shared, draws.log_weight, region)
         effective = draws.effective(weights)
         share = effective / draws.effective(draws.weights)
         if source.evaluable:
@@ -189,13 +189,14 @@ class Run:
             serves = share >= 0.01 or (len(columns) <= 6 and bool(weights.any()))
         else:
             serves = effective >= 1000 or share >= 0.5
+            serves = serves and not checks.looks_thin(support, draws, region)
         return effective * serves
 
     def _start(self) -> StageTwo:
         progress.step("Estimating densities")
         stage = StageTwo(self.plan, self.stage_one, self.region, self.settings.plain, self.rng)
         progress.step("Stage two")
-        stage.sampler.warm_up(self.settings.population)
+        stage.sampler.warm_up(self.settings.population, branch=True)
         progress.mover()(0.3)
         stage.sampler.draw(self.settings.length)
         return stage
@@ -284,7 +285,7 @@ class Run:
         worn = [
             name
             for name in self.plan.named(Role.SUPPLIER)
-            if _is_worn(outcome.shared, one.key(name), one.fit(name).ess)
+            if _is_worn(outcome.shared, one.key(name), one.fit(name).worth)
             and not self.plan.graph.is_mixed_member(name)
         ]
         if worn:
@@ -292,6 +293,14 @@ class Run:
             self.barred.update(worn)
             self._plan()
         return bool(worn)
+
+
+def _known(plan: Plan) -> list[BoundFactor]:
+    """The factors that pooling adds, if none of them needs an estimate."""
+    factors = plan.correction
+    exact = {key: plan.exact(key) for factor in factors for key in factor.keys}
+    known = {key: marginal for key, marginal in exact.items() if marginal and not marginal.costly}
+    return [BoundFactor(factor, known) for factor in factors] if len(known) == len(exact) else []
 
 
 def _is_worn(budget: Budget, key: Key, own_ess: float) -> bool:

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 
 import numpy as np
+from scipy import stats
 
 from melding import convergence
 from melding.arrays import Array, normalised
@@ -24,6 +25,7 @@ from melding.staged.tilt import tilted_draws
 
 CHAINS = 4
 FIRST_DRAWS = 1000  # per chain
+BRIEF_DRAWS = 125
 FIRST_PRIOR_DRAWS = 50_000
 FIRST_TILTED_DRAWS = 40_000
 WANTED_NEARBY = 12_000  # effective prior draws near the meld
@@ -38,7 +40,14 @@ type Estimators = Estimator | Mapping[str, Estimator] | None
 
 
 class StageOne:
-    def __init__(self, graph: Graph, runner: Runner, estimators: Estimators = None) -> None:
+    def __init__(
+        self,
+        graph: Graph,
+        runner: Runner,
+        estimators: Estimators = None,
+        brief: Collection[str] = (),
+    ) -> None:
+        """``brief`` names sub-models whose fits will probably give only starting points."""
         self.graph, self.runner, self.estimators = graph, runner, estimators
         self.draws: dict[Key, Draws] = {}
         self._estimates: dict[Key, Estimate | Stratified] = {}
@@ -53,7 +62,9 @@ class StageOne:
             else:
                 self.draws[self.key(name)] = source.given
                 self._given.add(self.key(name))
-        self._run({key: self._fresh(key, CHAINS * FIRST_DRAWS) for key in missing})
+        self._brief = {k for k in missing if k.submodel in brief and len(k.columns) <= SMALL}
+        sizes = {key: BRIEF_DRAWS if key in self._brief else FIRST_DRAWS for key in missing}
+        self._run({key: self._fresh(key, CHAINS * size) for key, size in sizes.items()})
         self.first = {name: self.fit(name) for name in graph.sources}
 
     def key(self, name: str) -> Key:
@@ -111,6 +122,10 @@ class StageOne:
     def settle(self, names: Iterable[str]) -> None:
         """Refit, with smaller steps and longer chains, those fits of ours that went badly."""
         keys = [self.key(name) for name in names]
+        brief = [key for key in keys if key in self._brief]
+        self._run({key: self._fresh(key, CHAINS * FIRST_DRAWS) for key in brief})
+        self.first |= {key.submodel: self.draws[key] for key in brief}
+        self._brief.difference_update(brief)
         while True:
             tasks = {}
             for key in keys:
@@ -231,6 +246,20 @@ class StageOne:
         least = 4 * FIRST_PRIOR_DRAWS / len(draws) if cornered else 1
         return min(max(WANTED_NEARBY / nearby, least), 20)
 
+    @cached_property
+    def _skewed(self) -> Array:
+        """The columns in which several fits lean the same way.
+
+        Each fit may hide its skew in its noise, but to ignore them all would add up to a bias.
+        """
+        total, count = np.zeros((2, len(self.graph.column_names)))
+        for name, columns in self.graph.columns.items():
+            draws = self.first[name]
+            real = self.graph.support[columns].smoothed().to_real(draws.shared).clip(-1e50, 1e50)
+            total[columns] += np.nan_to_num(stats.skew(real)) * (draws.ess / 6) ** 0.5
+            count[columns] += 1
+        return (count > 2) & (np.abs(total) > 4 * count**0.5)
+
     def serves(self, key: Key, region: Array) -> bool:
         """Whether the density at hand was fitted for a region like this one."""
         estimate = self._estimates.get(key)
@@ -243,7 +272,7 @@ class StageOne:
                 draws.shared,
                 draws.log_weight,
                 draws.blocks,
-                draws.ess / len(draws) / draws.inherited,
+                draws.ess / len(draws),
                 source.support[self._local(key)],
                 draws.base,
             )
@@ -254,16 +283,17 @@ class StageOne:
                 self._estimates[key] = estimate_density(
                     weighed,
                     region[:, key.columns],
-                    estimator or Automatic(),
+                    estimator
+                    or Automatic(key.posterior and bool(self._skewed[list(key.columns)].any())),
                     key.posterior,
                     rng,
                 )
             except UnreliableResult as error:
                 raise UnreliableResult(f"Cannot estimate {self.describe(key)}: {error}.") from None
-        estimate, inflation = self._estimates[key], self.draws[key].inherited ** 0.5
+        estimate = self._estimates[key]
         return Marginal(
             estimate.log_density,
             method=estimate.method,
             covers=estimate.covers,
-            errors=lambda values: inflation * estimate.errors(values),
+            errors=estimate.errors,
         )

@@ -89,6 +89,19 @@ def test_ten_batches_melded_in_turn_through_saved_files(rng, tmp_path):
     assert errors[-1] < errors[0], "each meld's error must carry over to the next"
 
 
+def test_skew_that_no_single_source_shows_does_not_add_up_to_a_bias(rng):
+    successes, errors = np.tile([10, 12, 14], 10), []
+    exact = stats.beta(1 + successes.sum(), 1201 - successes.sum())
+    for _ in range(4):
+        sources = [
+            source(f"s{i}", stats.beta(1 + y, 41 - y), stats.beta(1, 1), rng, 4000)
+            for i, y in enumerate(successes)
+        ]
+        row = melding.summary(Meld(sources).sample(random_seed=1, progressbar=False)).loc["x"]
+        errors.append((row["mean"] - exact.mean()) / row["mcse_mean"])
+    assert abs(np.mean(errors)) < 3 / 4**0.5
+
+
 def test_unequal_sizes_and_different_priors(rng):
     parts = [
         gaussian.Gaussian("small", ["x"], 2, 4.0, 0.5),

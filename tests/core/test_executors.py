@@ -12,7 +12,7 @@ import pytest
 
 from melding import Meld
 from melding.pymc.source import PyMCSource
-from melding.staged.stage_one import FIRST_DRAWS
+from melding.staged.stage_one import BRIEF_DRAWS, FIRST_DRAWS
 from tests.gaussian import Gaussian
 
 PARTS = [Gaussian("a", ["x"], 0, 1.0, 0.5), Gaussian("b", ["x"], 1, 2.0, 0.0)]
@@ -34,7 +34,7 @@ def fitted(monkeypatch):
     names, fit = [], PyMCSource.sample
 
     def recording(source, draws, *arguments, **options):
-        if draws == FIRST_DRAWS:
+        if draws in (FIRST_DRAWS, BRIEF_DRAWS):
             names.append(source.name)
         return fit(source, draws, *arguments, **options)
 
