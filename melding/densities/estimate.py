@@ -17,6 +17,7 @@ from melding.densities.weighted import Weighted, WindowedDensity
 from melding.support import Support
 
 REPLICATES = 32
+RIVAL_SHARE = 0.5**0.5  # the gap to a richer fit is about half misfit, and half that fit's noise
 FRINGE = 3  # effective draws beyond the contour that bounds a fit
 FLOOR_DEPTH = 3.0  # below the log density at that contour
 
@@ -167,7 +168,7 @@ class Estimate:
                 refit = replace(self.fitted, tilted=refit, log_mean=self.fitted.log_mean + gain)
             refits.append((scale, refit))
         if self.rival is not None:
-            refits.append((1.0, self.rival.fit(self.sample, self.rng)))
+            refits.append((RIVAL_SHARE, self.rival.fit(self.sample, self.rng)))
         return refits
 
     def errors(self, values: Array) -> Array:
