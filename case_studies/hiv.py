@@ -20,25 +20,32 @@ FEW, MANY, REPEATS = 3000, 2_000_000, 30
 
 
 def estimator_errors(studies: melding.Submodel, melded: np.ndarray, seed: int) -> pd.Series:
-    """How far off the log prior's rise across the melded 90% interval is, from few prior draws."""
+    """How far off the log prior's rise across the melded 90% interval is, from few draws.
+
+    The plain estimate takes them from the prior, and the weighted one from under its window.
+    """
     rng, region = np.random.default_rng(seed), logit(melded).reshape(-1, 1)
     ends = np.quantile(region, [0.05, 0.95], axis=0)
+    draws = studies.source.sample_prior([0], MANY, rng)
+    points = logit(draws.shared.clip(1e-12, 1 - 1e-12))
+    whole = densities.Sample.of(points, region, draws.weights)
 
-    def rise(estimator: densities.Estimator, size: int) -> float:
-        draws = studies.source.sample_prior([0], size, rng)
-        sample = densities.Sample.of(
-            logit(draws.shared.clip(1e-12, 1 - 1e-12)), region, draws.weights
-        )
+    def rise(estimator: densities.Estimator, sample: densities.Sample) -> float:
         return float(np.diff(estimator.fit(sample, rng).log_density(ends))[0])
 
-    truth = rise(densities.Automatic(), MANY)
-    estimators = {
-        "plain KDE": densities.KDE(),
-        "weighted KDE": densities.WeightedKDE(),
-        "default": densities.Automatic(),
-    }
-    errors = {n: [rise(e, FEW) - truth for _ in range(REPEATS)] for n, e in estimators.items()}
-    return (pd.DataFrame(errors) ** 2).mean() ** 0.5
+    def error(estimator: densities.Estimator, tilt: np.ndarray) -> float:
+        chances = whole.weights * tilt
+        picks = rng.choice(len(points), (REPEATS, FEW), p=chances / chances.sum())
+        samples = [densities.Sample.of(points[few], region, 1 / tilt[few]) for few in picks]
+        return np.mean([(rise(estimator, sample) - truth) ** 2 for sample in samples]) ** 0.5
+
+    truth, window = rise(densities.Automatic(), whole), np.exp(whole.window.log_density(points))
+    return pd.Series(
+        {
+            "plain KDE": error(densities.KDE(), np.ones(len(points))),
+            "weighted KDE": error(densities.WeightedKDE(), window),
+        }
+    )
 
 
 def main() -> None:
@@ -52,7 +59,7 @@ def main() -> None:
     )
     report(fits, ["p12"], options)
     errors = estimator_errors(studies, fits["logarithmic"].posterior["p12"].values, options.seed)
-    print(f"\nRoot mean square error in the log prior's rise, from {FEW:,} prior draws")
+    print(f"\nRoot mean square error in the log prior's rise, from {FEW:,} draws")
     print(errors.round(3).to_string())
 
 

@@ -118,7 +118,8 @@ class Graph:
                 if other != name and own.integer[place] != support.integer[column]:
                     raise SpecificationError(
                         f"{context} is an integer in {name if own.integer[place] else other!r} "
-                        "but real in the other. Give it the same type in both."
+                        "but real in the other. Give it the same type in both. Large real draws "
+                        "that were rounded to whole numbers need a continuous prior=."
                     )
                 if both.lower[place] >= both.upper[place] + both.integer[place] / 2:
                     raise SpecificationError(

@@ -22,6 +22,7 @@ def estimate_density(
     if coarse.any() and draws.base is None:
         return Stratified(draws, coarse, region, estimator, falls_away, rng)
     _refuse_atoms(draws)
+    _refuse_ties(draws.values[:: max(1, len(draws.values) // 5000)])
     return Estimate(draws, region, estimator, falls_away, rng)
 
 
@@ -35,6 +36,9 @@ def _refuse_atoms(draws: Weighed) -> None:
     step = max(1, len(draws.values) // 20_000)
     for column in draws.values[::step, ~draws.support.integer].T:
         values, counts = np.unique(column, return_counts=True)
+        # A very vague prior overflows or underflows, far from anywhere that matters.
+        underflows = ((column != 0) & (np.abs(column) < 1e-100)).any()
+        counts[(np.abs(values) >= 1e100) | (underflows & (np.abs(values) < 1e-300))] = 1
         # Rounding ties many values a little; an atom ties one far more than any other.
         top = np.sort(counts)[::-1]
         if top[0] > max(0.03 * len(column), 20 * top[min(2, len(top) - 1)]) or len(top) == 1:
@@ -43,6 +47,18 @@ def _refuse_atoms(draws: Weighed) -> None:
                 "exactly, and no density describes that. If the value is censored, share an "
                 "integer indicator of censoring beside it"
             )
+
+
+def _refuse_ties(values: Array) -> None:
+    low, high = np.quantile(values, [0.25, 0.75], axis=0)
+    central = values[(np.abs(values - (low + high) / 2) <= 10 * (high - low)).all(axis=1)]
+    if values.shape[1] < 2 or len(central) < 10 * values.shape[1] or (low == high).any():
+        return
+    if np.linalg.eigvalsh(np.corrcoef(central.T))[0] < 1e-9:
+        raise UnreliableResult(
+            "one of its values follows from the others, as in a simplex, so it has no density. "
+            "Share all but one, as in shared={'w': lambda v: v['w'][:-1]}"
+        )
 
 
 @dataclass(frozen=True, eq=False)

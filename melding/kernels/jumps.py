@@ -8,6 +8,29 @@ from melding.kernels.carry import Carry
 from melding.kernels.target import Population
 
 
+def split_coordinates(states: Array, most: int = 4) -> Array:
+    """The coordinates along which the states most plainly fall into separate groups."""
+    score = _bimodality(states)
+    order = np.argsort(-score)[:most]
+    return order[score[order] > 0.75]
+
+
+def _bimodality(values: Array) -> Array:
+    """Sarle's coefficient, by column: 1/3 for a normal, 5/9 for a uniform and 1 for two points."""
+    with np.errstate(all="ignore"):
+        standard = (values - values.mean(axis=0)) / values.std(axis=0)
+        squares = standard * standard
+        skew, kurtosis = (squares * standard).mean(axis=0), (squares * squares).mean(axis=0)
+        return np.nan_to_num((skew**2 + 1) / kurtosis)
+
+
+def parting_direction(white: Array) -> Array:
+    """Where whitened points are likeliest to have two modes: along an axis of extreme kurtosis."""
+    axes = np.linalg.eigh((white.T * (white**2).sum(axis=1)) @ white)[1]
+    axes = np.hstack([axes, np.eye(len(axes))])
+    return axes[:, _bimodality(white @ axes).argmax()]
+
+
 class IntegerWalk:
     """Symmetric random walks on integer coordinates: each alone, then all together."""
 
@@ -58,15 +81,13 @@ class Jump:
         movable = np.setdiff1d(self.movable, self.coordinates)
         self.carry = Carry(population, self.coordinates, movable, recent, points)
         overall = NormalMixture.fit_normal(points)
-        centres = points[rng.integers(len(points), size=48)]
-        # Kernels that are narrow only along the direction in which modes are likeliest to part.
-        sd = np.sqrt(np.diag(overall.covariances[0]))
-        variances, axes = np.linalg.eigh(overall.covariances[0] / sd / sd[:, None])
-        along = (centres - overall.means[0]) / sd @ axes[:, -1]
-        variances[-1] *= 0.03
+        white = overall.whiten(points)[0]
+        direction = parting_direction(white)
+        # Kernels that are narrow only along that direction.
+        along, axis = rng.choice(white @ direction, 48), overall.roots[0] @ direction
         kernels = NormalMixture.around(
-            overall.means[0] + np.outer(along, axes[:, -1] * sd),
-            (axes * variances) @ axes.T * sd * sd[:, None],
+            overall.means[0] + np.outer(along, axis),
+            overall.covariances[0] - 0.97 * np.outer(axis, axis),
         )
         wide = overall.widened(1 + 3 / len(self.coordinates))
         self.proposal = NormalMixture.blend([kernels, wide], [0.7, 0.3])
@@ -82,3 +103,21 @@ class Jump:
         )
         if tuning:
             self.acceptance += 0.2 * (accepted.mean() - self.acceptance)
+
+
+class ModeJumps:
+    """Jumps along whichever single coordinates the chains turn out to be split by."""
+
+    def __init__(self, coordinates: Array, movable: Array) -> None:
+        self.coordinates, self.movable = coordinates, movable
+        self.jumps: list[Jump] = []
+
+    def adapt(self, population: Population, recent: Array, rng: np.random.Generator) -> None:
+        split = self.coordinates[split_coordinates(recent[:, self.coordinates])]
+        self.jumps = [Jump(block, self.movable) for block in split[:, None]]
+        for jump in self.jumps:
+            jump.adapt(population, recent, rng)
+
+    def step(self, population: Population, rng: np.random.Generator, tuning: bool) -> None:
+        for jump in self.jumps:
+            jump.step(population, rng, tuning)

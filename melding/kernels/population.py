@@ -7,7 +7,7 @@ import numpy as np
 
 from melding.arrays import Array
 from melding.kernels.hamiltonian import MAX_STEPS, Hamiltonian
-from melding.kernels.jumps import IntegerWalk, Jump
+from melding.kernels.jumps import IntegerWalk, Jump, ModeJumps
 from melding.kernels.target import Population
 
 CHAINS = 64
@@ -32,6 +32,9 @@ def free_moves(
     moves: list[Move] = [Hamiltonian(continuous, max_steps)] if len(continuous) else []
     if len(integer):
         moves.append(IntegerWalk(integer, continuous))
+    alone = [block[0] for block in jumping if len(block) == 1]
+    if len(others := np.setdiff1d(continuous, alone)):
+        moves.append(ModeJumps(others, continuous))
     share = max(0.25, 3 / max(len(jumping), 3))
     return moves + [Jump(block, continuous, share) for block in jumping]
 
@@ -56,7 +59,13 @@ class Sampler:
         moves = [move for move in self.moves if isinstance(move, Hamiltonian)]
         return sum(move.divergences / max(move.transitions, 1) for move in moves)
 
-    def warm_up(self, chains: int = CHAINS, cull: bool = True, branch: bool = False) -> None:
+    def warm_up(
+        self,
+        chains: int = CHAINS,
+        cull: bool = True,
+        branch: bool = False,
+        longest: int = LONGEST_WINDOW,
+    ) -> None:
         """Without ``cull``, chains are trusted however low their density.
 
         With ``branch``, they may go on at once as several walkers each.
@@ -72,7 +81,7 @@ class Sampler:
         while True:
             rows = self._run(32, sweeps // 32, tuning=True)
             self._adapt(rows[:, 8:])
-            if sweeps >= LONGEST_WINDOW or _settled(rows[..., : population.states.shape[1]]):
+            if sweeps >= longest or _settled(rows[..., : population.states.shape[1]]):
                 break
             sweeps *= 2
         last = self._run(12, 1, tuning=True)

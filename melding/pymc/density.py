@@ -10,14 +10,20 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.graph import clone_replace
 
+from melding import convergence
 from melding.arrays import Array
+from melding.densities.normals import NormalMixture
 from melding.errors import SpecificationError
+from melding.kernels.jumps import parting_direction, split_coordinates
 from melding.pymc.compile import batched, flattened
 from melding.pymc.machine import Compiled
+from melding.pymc.modes import missed_modes
 from melding.pymc.snapshot import Snapshot
 from melding.sources.base import Draws, StateDensity
 from melding.sources.explore import density_term, explore
 from melding.support import Support
+
+MOST_SCOUTED = 40  # parameters
 
 
 class Rebuilt:
@@ -93,8 +99,24 @@ class ModelDensity(Rebuilt, StateDensity):
         from melding.pymc.nuts import nuts  # a second to import, and not needed for given fits
 
         states, divergent = nuts(self._compiled, starts, draws, chains, rng, caution)
-        shared = self.shared(states.reshape(-1, self.size)).reshape(chains, draws, -1)
+        flat = states.reshape(-1, self.size)
+        if self.size <= MOST_SCOUTED and len(seeds := self._seeds_of_modes(states, rng)):
+            return explore(self.submodel, self, density_term(self), seeds, draws * chains, rng)
+        shared = self.shared(flat).reshape(chains, draws, -1)
         return Draws.from_chains(shared, states, divergent)
+
+    def _seeds_of_modes(self, chains: Array, rng: np.random.Generator) -> Array:
+        """Starts in every mode, if there are several. NUTS cannot weigh them against each other."""
+        states = chains.reshape(-1, self.size)
+        peaks = missed_modes(self, self.snapshot.initial_state, states, rng)
+        seeds = states[rng.integers(len(states), size=256)]
+        if len(peaks):
+            noise = 0.1 * (seeds - seeds.mean(axis=0))
+            return np.vstack([seeds, peaks[rng.integers(len(peaks), size=256)] + noise])
+        white = NormalMixture.fit_normal(states).whiten(states)[0]
+        views = np.column_stack([states, white @ parting_direction(white)])
+        apart = views[:, split_coordinates(views)].reshape(*chains.shape[:2], -1)
+        return seeds if apart.size and convergence.r_hat(apart).max() > 1.3 else seeds[:0]
 
     def _starts(self, rng: np.random.Generator) -> Array:
         """Jittered as PyMC does it if that is possible, or else by less, or else by more."""

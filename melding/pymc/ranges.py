@@ -72,7 +72,9 @@ class Ranges:
             return self._end(lower, 0), self._end(upper, 1)
         if name == "bernoulli":
             return 0, 1
-        return (0, np.inf) if name in _COUNTS or name == "categorical" else ANYWHERE
+        if name == "categorical":
+            return 0, (rv.owner.op.dist_params(rv.owner)[0].type.shape[-1] or np.inf) - 1
+        return (0, np.inf) if name in _COUNTS else ANYWHERE
 
     def of(self, expression: Any) -> Range:
         """One pair for all its elements."""

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import pytensor.tensor as pt
 from pymc.logprob import transforms
+from pytensor.tensor.elemwise import Elemwise
 
 from melding.arrays import Array
 from melding.errors import SpecificationError
@@ -44,7 +45,7 @@ def find(submodel: str, snapshot: Snapshot, name: str, local: Local) -> Found:
     if whole not in snapshot.transforms and not snapshot.parents(whole):
         raise SpecificationError(f"{context} is a constant. Share something that is uncertain.")
     shape, positions = _probe(snapshot, whole)
-    layout = snapshot.layout(variable or "", shape)
+    layout = snapshot.layout(variable or _labelled_input(snapshot, whole), shape)
     picked = np.arange(layout.size)
     support = Support.of(layout.size, *snapshot.ranges.of(whole), whole.dtype[0] != "f")
     if positions is not None:
@@ -65,6 +66,18 @@ def _call(context: str, local: Any, named: Mapping[str, Any]) -> Any:
             f"{context}: its function failed with {error!r}. It is given the model's variables, "
             f"{list(named)[:12]}, so write it with operators, methods and pm.math."
         ) from error
+
+
+def _labelled_input(snapshot: Snapshot, expression: Any) -> str:
+    """The variable whose labels it keeps, by being a function of it element by element."""
+    frontier = [expression]
+    while frontier and expression.ndim:
+        part = frontier.pop()
+        if snapshot.dims.get(part.name):
+            return str(part.name)
+        if part.owner and isinstance(part.owner.op, Elemwise):
+            frontier += part.owner.inputs
+    return ""
 
 
 def _probe(snapshot: Snapshot, expression: Any) -> tuple[tuple[int, ...], Array | None]:

@@ -53,6 +53,7 @@ class PyMCSource(Rebuilt, StatedSource):
         )
         self.prior_tiltable = prior is None
         self.found = [find(name, snapshot, *pair) for pair in names.items()]
+        self.layouts = {rv.name: snapshot.layout(rv.name, s) for rv, s in snapshot.shapes.items()}
         self.declare(names, [found.quantity for found in self.found], prior, support)
         self.expressions = [found.expression for found in self.found]
         positions = self._value_positions(range(len(self.support)))

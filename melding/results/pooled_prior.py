@@ -29,7 +29,11 @@ def pooled_prior(stage: StageTwo) -> xr.Dataset | None:
     support = graph.support
     window = window_over(spread_to_real(support, region, rng))
     count = 1000 + 3 * parameter_count(region.shape[1])
-    points = support.smoothed().from_real(window.sample(count, rng))
+    with np.errstate(over="ignore"):
+        points = support.smoothed().from_real(window.sample(2 * count, rng))
+    # On the log scale the window can reach absurdly far.
+    reach = region.max(axis=0) - region.min(axis=0) + 3 * support.integer
+    points = points[(np.abs(points - np.median(region, axis=0)) <= 1.5 * reach).all(axis=1)][:count]
     points = np.where(support.integer, np.rint(points), points)
     factors = [BoundFactor(factor, marginals) for factor in stage.plan.pool]
     log_density = np.sum([factor(points[:, factor.columns]) for factor in factors], axis=0)

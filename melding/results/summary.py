@@ -7,6 +7,7 @@ import pandas as pd
 import xarray as xr
 
 from melding import convergence
+from melding.errors import SpecificationError
 from melding.quantities import unknown_name
 from melding.sources.datasets import load_group, named_variables
 from melding.sources.melded import check_format
@@ -22,6 +23,10 @@ def summary(
     ``mcse_mean`` and ``ess`` count the error of every stage and of the estimated densities, which
     ``arviz.summary`` cannot see.
     """
+    if not isinstance(fit, xr.DataTree | Mapping):
+        raise SpecificationError(
+            f"summary takes a fit or a dict of fits, not a {type(fit).__name__}. Call sample first."
+        )
     if not isinstance(fit, xr.DataTree):
         tables = {key: summary(one, var_names) for key, one in fit.items()}
         return pd.concat(tables, names=["fit", "variable"])

@@ -111,6 +111,24 @@ class Marginal:
     # their effects on a result add up to the variance that this density brings to it.
     errors: LogDensity | None = None
 
+    def no_wider_than(self, prior: Marginal, draws: Array) -> Marginal:
+        """Beyond its draws, let this posterior fall at least as fast as its prior.
+
+        Otherwise dividing the prior out would leave a likelihood that grows without limit.
+        """
+        lower, upper = draws.min(axis=0), draws.max(axis=0)
+
+        def log_density(values: Array) -> Array:
+            heights = self.log_density(values)
+            beyond = np.flatnonzero(((values < lower) | (values > upper)).any(axis=1))
+            if len(beyond):
+                edge = values[beyond].clip(lower, upper)
+                far, near = np.split(prior.log_density(np.vstack([values[beyond], edge])), 2)
+                heights[beyond] = np.fmin(heights[beyond], self.log_density(edge) + far - near)
+            return heights
+
+        return self if prior.flat or prior.costly else replace(self, log_density=log_density)
+
 
 class StateDensity(ABC):
     """A log density over unconstrained states, evaluated for many states at once."""

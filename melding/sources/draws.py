@@ -1,9 +1,11 @@
 """A sub-model that is only posterior draws and a prior."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import xarray as xr
 
 from melding import convergence
@@ -15,6 +17,7 @@ from melding.sources.datasets import load_group, named_variables
 from melding.sources.melded import stored_prior, with_inherited_error
 from melding.sources.selection import select
 from melding.sources.stated import StatedSource
+from melding.sources.weights import weighted, with_weight_column
 from melding.support import Support
 
 MAX_SHARED_VALUES = 200_000_000
@@ -34,10 +37,13 @@ class DrawsSource(StatedSource):
     ) -> None:
         self.name = name
         names = shared_names(name, shared)
+        if isinstance(posterior, pd.DataFrame) and np.size(weights) == len(posterior) > 1:
+            posterior, weights = with_weight_column(name, posterior, weights), None
         tree, dataset = load_group(name, posterior, "posterior")
         self._variables = named_variables(dataset)
+        self.layouts = {variable: layout for variable, (layout, _) in self._variables.items()}
         quantities, values = select(name, names, self._variables)
-        quantities = _whole_numbers_marked(quantities, values)
+        quantities = _whole_numbers_marked(quantities, values, prior)
         if prior is None:
             prior = stored_prior(name, tree, quantities)
         self.declare(names, quantities, prior, support)
@@ -76,9 +82,14 @@ class DrawsSource(StatedSource):
         return variables
 
 
-def _whole_numbers_marked(quantities: list[Quantity], values: Array) -> list[Quantity]:
-    """Many tools save integers as floats."""
+def _whole_numbers_marked(quantities: list[Quantity], values: Array, prior: Any) -> list[Quantity]:
+    """Many tools save integers as floats, and round large reals to whole numbers."""
     whole = (values == np.floor(values)).all(axis=0) & (np.abs(values).max(axis=0) < 1e12)
+    for quantity, own in zip(quantities, columns_of(quantities), strict=True):
+        named = isinstance(prior, Mapping)
+        part = prior.get(quantity.name, prior.get(quantity.variable)) if named else prior
+        if hasattr(part, "logpdf") and values[:, own].std(axis=0).min() > 100:
+            whole[own] = False
     return [
         replace(quantity, support=Support.of(len(own), integer=whole[own].all()))
         for quantity, own in zip(quantities, columns_of(quantities), strict=True)
@@ -134,10 +145,7 @@ def given_draws(
             f"{draws.r_hat[worst]:.2f}, above {convergence.MAX_R_HAT}). Run them longer or "
             "reparameterise, then meld the new fit."
         )
-    if weights is None and "log_weight" in sampler:
-        log_weight = sampler["log_weight"].transpose("chain", "draw").values
-        weights = np.exp(log_weight - np.max(log_weight))
-    return draws if weights is None else _weighted(context, draws, np.ravel(weights))
+    return weighted(source.name, draws, tree, shared.shape[:2], weights)
 
 
 def _check_columns(source: Source, bad: Array, complaint: str) -> None:
@@ -147,14 +155,3 @@ def _check_columns(source: Source, bad: Array, complaint: str) -> None:
             f"Sub-model {source.name!r}: {counts.max()} draws of "
             f"{source.column_names[counts.argmax()]!r} {complaint}."
         )
-
-
-def _weighted(context: str, draws: Draws, weights: Array) -> Draws:
-    valid = np.isfinite(weights).all() and (weights >= 0).all() and weights.any()
-    if len(weights) != len(draws) or not valid:
-        raise SpecificationError(
-            f"{context}: the weights must be {len(draws)} finite numbers, one for each draw, none "
-            "negative and not all zero. For log weights, take their exponential."
-        )
-    with np.errstate(divide="ignore"):
-        return replace(draws, log_weight=np.log(weights))

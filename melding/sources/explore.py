@@ -7,6 +7,8 @@ import numpy as np
 from melding.arrays import Array
 from melding.errors import SpecificationError
 from melding.kernels import CHAINS, Population, Sampler, Term, free_moves
+from melding.kernels.hamiltonian import MAX_STEPS
+from melding.kernels.population import LONGEST_WINDOW
 from melding.sources.base import Draws, StateDensity
 
 
@@ -33,13 +35,14 @@ def explore(
         )
     continuous = np.flatnonzero(~density.integer)
     jumping = [continuous] if 0 < len(continuous) <= 10 else []
-    sampler = Sampler(
-        population, free_moves(continuous, np.flatnonzero(density.integer), jumping), rng
-    )
+    # A tilt can make a corner that no step size suits, so its work is capped.
+    steps, most_thin = (MAX_STEPS, 16) if rough_starts else (24, 4)
+    moves = free_moves(continuous, np.flatnonzero(density.integer), jumping, steps)
+    sampler = Sampler(population, moves, rng)
     # Python's overhead is per sweep, so long runs take more chains.
     chains = CHAINS * int(np.clip(size // (128 * CHAINS), 1, 4))
-    sampler.warm_up(chains, cull=rough_starts)
-    sampler.draw_until(max(size // chains, 64), efficiency=0.25, most_thin=16)
+    sampler.warm_up(chains, cull=rough_starts, longest=LONGEST_WINDOW if rough_starts else 64)
+    sampler.draw_until(max(size // chains, 64), efficiency=0.25, most_thin=most_thin)
     states = sampler.states
     shared = density.shared(states.reshape(-1, density.size))
     return Draws.from_chains(shared.reshape(*states.shape[:2], -1), states, sampler.divergent)

@@ -86,9 +86,13 @@ class PooledPrior:
                 )
             places += list(own[quantity.positions])
         support = Support(*(stored[end].values for end in ("lower", "upper", "integer")))
-        scale = support.smoothed()
         values = np.column_stack([stored["log_density"].values, stored["errors"].values.T])
-        fit, error = _best_fit(scale.to_real(stored["points"].values), values)
+        # A lognormal's log density is a polynomial on the real line; a half-normal's, as it is.
+        scales = [support.smoothed()] + [Support.of(len(support))] * bool(
+            np.isfinite([support.lower, support.upper]).any()
+        )
+        fits = [(*_best_fit(s.to_real(stored["points"].values), values), s) for s in scales]
+        fit, error, scale = min(fits, key=lambda found: found[1])
         if error > CLOSE:
             raise SpecificationError(
                 f"Sub-model {submodel!r}: the pooled prior stored with this fit is too irregular "

@@ -1,7 +1,8 @@
 """Reading shared quantities off named NumPy variables."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -17,8 +18,10 @@ from melding.support import Support
 class _OneDraw(Mapping[str, Any]):
     variables: Variables
     row: int
+    read: set[str] = field(default_factory=set)
 
     def __getitem__(self, name: str) -> Any:
+        self.read.add(name)
         # A copy, since the user's function may write to it.
         return self.variables[name][1][self.row].copy()
 
@@ -40,7 +43,7 @@ def select(
         variable, positions = None, None
         if callable(local):
             values = _apply(submodel, name, local, variables, count)
-            layout = Layout(values.shape[1:])
+            layout = _layout_of(local, variables, values.shape[1:])
         else:
             variable, positions, layout = locate(submodel, local, layouts)
             values = variables[variable][1].reshape(count, -1)[:, positions]
@@ -52,6 +55,39 @@ def select(
         quantities.append(Quantity(name, layout, support, variable, positions))
         columns.append(values.reshape(count, -1).astype(float))
     return quantities, np.hstack(columns)
+
+
+def inputs_of(local: Local, quantity: Quantity, variables: Variables) -> set[str]:
+    """The local variables that a quantity is made from, up to the first that is missing."""
+    if not callable(local):
+        return {str(quantity.variable)}
+    return _read_by(local, variables)
+
+
+def _read_by(function: Any, variables: Variables) -> set[str]:
+    draw = _OneDraw(variables, 0)
+    with suppress(Exception), np.errstate(all="ignore"):
+        function(draw)
+    return draw.read
+
+
+def _layout_of(function: Any, variables: Variables, shape: tuple[int, ...]) -> Layout:
+    """A function that works element by element keeps its input's labels."""
+    for name in sorted(_read_by(function, variables)):
+        layout, values = variables[name]
+        if layout.shape != shape or not any(map(layout.labels, range(len(shape)))):
+            continue
+        moved = np.zeros((layout.size, layout.size), bool)
+        with np.errstate(all="ignore"):
+            before = np.ravel(function(_OneDraw(variables, 0)))
+            for element in range(layout.size):
+                nudged, column = values[:1].copy(), values.reshape(len(values), -1)[:, element]
+                nudged.flat[element] = column[np.argmax(column != column[0])]
+                after = function(_OneDraw(variables | {name: (layout, nudged)}, 0))
+                moved[element] = np.ravel(after) != before
+        if moved.any() and moved.sum() == moved.trace():
+            return layout
+    return Layout(shape)
 
 
 def _apply(submodel: str, name: str, function: Any, variables: Variables, count: int) -> Array:

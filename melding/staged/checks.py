@@ -7,8 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from melding import convergence
-from melding.arrays import Array, effective_count, row_groups
+from melding.arrays import Array, effective_count, normalised, row_groups
 from melding.densities.normals import NormalMixture
+from melding.densities.sample import radius
 from melding.densities.strata import coarse_columns
 from melding.plan import Plan
 from melding.pooling.rule import Key, Power
@@ -43,7 +44,7 @@ def check_supply(stage: StageTwo, number: int) -> SupplyCheck:
     if stage.graph.is_mixed_member(stage.supplied[number].submodel):
         return _check_strata(stage, number, visits)
     if not stage.sampler.population.touching(columns):
-        log_weights = supply.log_weight
+        log_weights = np.where(_measured(stage, number), supply.log_weight, -np.inf)
     else:
         # The true weights integrate over other parameters, so stand normal fits in for them.
         support, melded = stage.graph.support[columns], supply.values[held]
@@ -64,6 +65,17 @@ def check_supply(stage: StageTwo, number: int) -> SupplyCheck:
         convergence.k_hat(log_weights[usable]),
         edge_mass,
     )
+
+
+def _measured(stage: StageTwo, number: int) -> Array:
+    """Leaves out a few draws whose weights rest on extrapolation, which ``check_cover`` judges."""
+    supplied = stage.supplied[number]
+    covered = np.ones(len(supplied.draws), bool)
+    for key, marginal in stage.marginals.items():
+        if marginal.covers and set(key.columns) <= set(supplied.supply.coordinates):
+            local = stage.graph.local(supplied.submodel, key.columns)
+            covered &= marginal.covers(supplied.supply.values[:, local])
+    return covered | (covered.mean() < 0.98)
 
 
 def looks_thin(support: Support, draws: Draws, region: Array) -> bool:
@@ -156,6 +168,34 @@ def _negligible(stage: StageTwo, key: Key, points: Array) -> Array:
                 raised = centre + 3 * np.array([[own == key] for own in bound.factor.keys])
                 effect += np.abs(bound.factor.combine(raised) - bound.factor.combine(centre))
     return effect < 0.02
+
+
+def stray_mass(stage: StageTwo, name: str) -> float:
+    """Roughly the melded mass on outlying draws of a message that the meld never came near.
+
+    A smooth estimate overlooks a few draws in a second mode, which the others may favour.
+    """
+    one, columns = stage.stage_one, stage.graph.columns[name]
+    scale, draws = stage.graph.support[columns].smoothed(), one.fit(name)
+    real = scale.to_real(draws.shared).clip(-1e100, 1e100)
+    melded = NormalMixture.fit_normal(scale.to_real(stage.points[:, columns]))
+    far = radius(len(columns), 1e-6)
+    stray = (NormalMixture.fit_normal(real).distance(real) > far) & (melded.distance(real) > far)
+    stray &= stage.graph.support[columns].contains(draws.shared)
+    if stray.sum() * draws.ess / len(draws) < 4 or draws.base is not None:
+        return 0.0
+    log_weight = draws.log_weight.copy()
+    for other, theirs in stage.graph.columns.items():
+        if other != name and len(common := np.intersect1d(columns, theirs)):
+            own, fit = stage.graph.local(name, common), one.first[other]
+            points = scale[own].to_real(fit.shared[:, stage.graph.local(other, common)])
+            normal = NormalMixture.fit_normal(points.clip(-1e100, 1e100), fit.weights)
+            # Where the other has no draws, a normal says nothing about it.
+            seen = (
+                (real[:, own] >= points.min(axis=0)) & (real[:, own] <= points.max(axis=0))
+            ).all(axis=1)
+            log_weight += np.where(seen | ~stray, normal.log_density(real[:, own]), -np.inf)
+    return float(normalised(log_weight)[stray].sum())
 
 
 def piled_at_bound(plan: Plan, points: Array) -> str | None:

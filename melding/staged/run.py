@@ -83,7 +83,8 @@ class Outcome:
             room = np.where(room > 0.3 * allowed, room, 0.45 * allowed)
             room = np.maximum(room, np.minimum(budget.stage_one / 8, 2 * allowed))
             worst = max(worst, float(np.max(budget.stage_two / np.maximum(room, 1e-300))))
-        return worst
+        # Ranks can disagree between chains long after their means agree.
+        return worst if worst > 1 else max(worst, float(self.r_hat.max() - 1) / 0.03)
 
     def stage_one_shortfall(self, fixed: set[Key], patience: float) -> dict[Key, float]:
         """How many times more draws each earlier step needs, of those that can give more."""
@@ -162,10 +163,12 @@ class Run:
         """Draw what the suppliers will plainly need, without waiting for stage two to say so."""
         one, lacks = self.stage_one, {}
         for name in self.plan.named(Role.SUPPLIER):
-            lack = STOCK / self._merit(self.plan.graph.sources[name])
-            if 1.5 < lack < 12 and not one.is_given(one.key(name)) and not fit_complaint(one, name):
+            lack = STOCK / max(self._merit(self.plan.graph.sources[name]), 1e-9)
+            untried = one.fit(name) is one.first[name] and not one.is_given(one.key(name))
+            if 1.5 < lack < 12 and untried and not fit_complaint(one, name):
                 lacks[one.key(name)] = lack
-        one.grow(lacks, self.region, may_tilt=False)
+        if one.grow(lacks, self.region, may_tilt=False):
+            self._plan()
 
     def _merit(self, source: Source) -> float:
         """About how many effective draws it would supply, or 0 if it had better not."""
@@ -220,6 +223,9 @@ class Run:
         self._move_region(stage, any(cover.uncovered > 0.5 for cover in covers.values()))
         one, graph = self.stage_one, self.plan.graph
         tilts, barred, more = [], set(), {}
+        gaps = {
+            k: c for k, c in covers.items() if c.uncovered > checks.UNCOVERED and k in one.draws
+        }
         for number, supplied in enumerate(stage.supplied):
             name, key = supplied.submodel, one.key(supplied.submodel)
             check = checks.check_supply(stage, number)
@@ -229,14 +235,13 @@ class Run:
                 more[key] = 3.0
             elif graph.sources[name].evaluable or not one.can_tilt(key):
                 barred.add(name)
-            elif check.overlap > 0.1 and check.edge_mass < 0.03 and len(supplied.draws) < 10_000:
-                more[key] = 4.0
+            elif check.overlap > 0.1 and check.edge_mass < 0.03 and one.grows_cheaply(key):
+                # Chains also stick to the edge where an estimate is poor, so mend that first.
+                more[key] = 1.5 if gaps else 4.0
             else:
                 tilts.append(key)
         moved = not all(one.serves(key, self.region) for key in stage.marginals)
-        for key, cover in covers.items():
-            if cover.uncovered <= checks.UNCOVERED or key not in one.draws:
-                continue
+        for key, cover in gaps.items():
             # More draws mend a small gap more cheaply than a tilt does, unless a tilt made it.
             tilted = one.draws[key].base is not None
             patient = one.can_grow(key) and one.key(key.submodel) not in tilts

@@ -8,11 +8,10 @@ from dataclasses import replace
 from functools import cached_property, partial
 
 import numpy as np
-from scipy import stats
 
 from melding import convergence
 from melding.arrays import Array, normalised
-from melding.densities import Automatic, Estimator
+from melding.densities import KDE, Automatic, Estimator
 from melding.densities.estimate import Estimate, Weighed, spread_to_real
 from melding.densities.sample import window_over
 from melding.densities.strata import Stratified, coarse_columns, estimate_density
@@ -166,6 +165,14 @@ class StageOne:
         draws = self.draws[key]
         return not self.is_fixed(key) and draws.base is None and 3 * len(draws) < self._most(key)
 
+    def _is_small(self, key: Key) -> bool:
+        source = self._source(key)
+        return not source.costly and source.density(not key.posterior).size <= SMALL
+
+    def grows_cheaply(self, key: Key) -> bool:
+        """Whether a few times more draws would cost less than a tilted refit."""
+        return len(self.draws[key]) < (10_000 if self._is_small(key) else 80_000)
+
     def grow(self, factors: Mapping[Key, float], region: Array, may_tilt: bool = True) -> bool:
         """Multiply the number of draws, within limits. Returns whether any could be added."""
         tasks = {}
@@ -195,14 +202,17 @@ class StageOne:
 
     def _gains_by_tilt(self, key: Key, factor: float) -> bool:
         """Whether a tilted refit would beat drawing that many times more."""
-        source, estimate = self._source(key), self._estimates.get(key)
+        estimate = self._estimates.get(key)
         exhausted = factor * len(self.draws[key]) > self._most(key)
         if not isinstance(estimate, Estimate):
-            return exhausted and key.posterior
+            dear = factor > 3 and factor * len(self.draws[key]) > 100_000 and self._is_small(key)
+            return key.posterior and (exhausted or dear)
         nearby = estimate.sample.in_window[0].effective
-        if not source.costly and source.density(not key.posterior).size <= SMALL:
+        if self._is_small(key):
             # With plenty of draws nearby, what is lacking is reach into the tails.
-            return exhausted or (factor >= 8 and nearby > WANTED_NEARBY / 2)
+            smooth = not isinstance(getattr(estimate.estimator, "inner", estimate.estimator), KDE)
+            plenty = nearby > WANTED_NEARBY / 2
+            return smooth and factor >= 8 if plenty else exhausted
         return exhausted and nearby < 1e-3 * len(self.draws[key])
 
     def marginals(
@@ -232,7 +242,11 @@ class StageOne:
             self._sized.update(unsized)
             lacks = {key: self._lack(key, region) for key in unsized}
             self.grow({key: lack for key, lack in lacks.items() if lack > 1.5}, region, False)
-        return {key: exact or self._estimated(key, region) for key, exact in found.items()}
+        marginals = {key: exact or self._estimated(key, region) for key, exact in found.items()}
+        for key in (key for key in found if key.posterior):
+            if prior := found.get(key._replace(posterior=False)):
+                marginals[key] = marginals[key].no_wider_than(prior, self.draws[key].shared)
+        return marginals
 
     def _lack(self, key: Key, region: Array) -> float:
         """How many times more prior draws an estimate over the region will want."""
@@ -256,7 +270,10 @@ class StageOne:
         for name, columns in self.graph.columns.items():
             draws = self.first[name]
             real = self.graph.support[columns].smoothed().to_real(draws.shared).clip(-1e50, 1e50)
-            total[columns] += np.nan_to_num(stats.skew(real)) * (draws.ess / 6) ** 0.5
+            standard = (real - real.mean(axis=0)) / (
+                real.std(axis=0) + 1e-9 * np.abs(real[0]) + 1e-300
+            )
+            total[columns] += (standard**3).mean(axis=0) * (draws.ess / 6) ** 0.5
             count[columns] += 1
         return (count > 2) & (np.abs(total) > 4 * count**0.5)
 

@@ -3,6 +3,7 @@
 import numpy as np
 
 from melding import convergence
+from melding.plan import Role
 from melding.staged import checks
 from melding.staged.run import Outcome, fit_complaint, relied_on
 
@@ -26,6 +27,13 @@ def complaints(outcome: Outcome) -> list[str]:
                 f"The draws of {one.describe(one.key(supplied.submodel))} do not reach across the "
                 f"meld (k-hat {check.k_hat:.2f}, {check.edge_mass:.1%} on their edge). "
                 + _more(True)
+            )
+    for name in plan.named(Role.MESSAGE):
+        if (mass := checks.stray_mass(stage, name)) > checks.PILED:
+            found.append(
+                f"A few outlying draws of {one.describe(one.key(name))} lie where the other "
+                f"sub-models would give them about {mass:.0%} of the meld: too few to estimate a "
+                f"second mode from. {_more(True)}"
             )
     found.append(_mixing(outcome))
     budget = outcome.shared

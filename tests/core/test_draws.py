@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pandas as pd
 import pytest
 import xarray as xr
 from scipy import stats
@@ -275,3 +276,68 @@ melding.summary(melding.Meld(parts).sample(random_seed=0))
 assert not {"pymc", "pytensor"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
+
+
+def labelled(labels, means, sd, rng):
+    values = rng.normal(means, sd, (4, 2000, len(labels)))
+    return xr.DataArray(values, dims=["chain", "draw", "place"], coords={"place": list(labels)})
+
+
+def melded(submodels, rule=None):
+    return Meld(submodels, rule).sample(random_seed=1, progressbar=False)
+
+
+def test_a_prior_with_a_lighter_tail_than_the_estimate_can_be_divided_out(rng):
+    pair = [source(name, stats.halfnorm(0, 0.7), stats.halfnorm(), rng, 8000) for name in "ab"]
+    exact = stats.halfnorm(0, (2 / 0.49 - 1) ** -0.5)
+    fit = melded(pair)
+    assert_matches(fit, {"x": (exact.mean(), exact.std())})
+    stored = Submodel.from_draws("again", ["x"], fit).source.exact_prior([0])
+    assert np.diff(stored.log_density(np.array([[0.1], [1.5]]))) == pytest.approx(-1.12, abs=0.01)
+
+
+def test_prior_draws_get_the_function_and_their_weights(rng):
+    wide = rng.normal(0, 2, 40_000)
+    log_weight = stats.norm.logpdf(wide, -0.5, 0.5) - stats.norm.logpdf(wide, 0, 2)
+    posterior = {"x": rng.normal(-0.6, 0.3, (4, 5000))}
+    prior = pd.DataFrame({"x": wide, ".log_weight": log_weight})
+    flipped = Submodel.from_draws("a", {"x": lambda v: -v["x"]}, posterior, prior)
+    other = source("b", stats.norm(0.4, 0.3), "flat", rng, 20_000)
+    precision = 2 / 0.09 - 4
+    truth = {"x": ((1 / 0.09 - 2) / precision, precision**-0.5)}
+    assert_matches(melded([flipped, other], pooling.Dictatorial("b")), truth)
+
+
+def test_an_elementwise_function_keeps_its_labels(rng):
+    plain = Submodel.from_draws("a", ["x"], {"x": labelled("nse", [0, 1, 2], 0.5, rng)}, "flat")
+    logged = {"y": np.exp(labelled("ens", [2, 0, 1], 0.5, rng))}
+    other = Submodel.from_draws("b", {"x": lambda v: np.log(v["y"])}, logged, "flat")
+    truth = {f"x[{label}]": (mean, 0.125**0.5) for mean, label in enumerate("nse")}
+    assert_matches(melded([plain, other]), truth)
+
+
+def test_weights_stay_with_their_draws(rng):
+    x = rng.normal(size=(4, 500))
+    rows = {"chain": np.tile([1, 2, 3, 4], 500), "draw": np.repeat(np.arange(500), 4)}
+    for posterior, weights in [
+        (pd.DataFrame(rows | {"x": x.ravel()}), x.ravel() > 0),
+        ({"x": x}, xr.DataArray(x.T > 0, dims=["draw", "chain"])),
+    ]:
+        draws = Submodel.from_draws("a", ["x"], posterior, "flat", weights=weights).source.given
+        assert draws.weights @ draws.shared == pytest.approx(x[x > 0].mean())
+    with pytest.raises(melding.SpecificationError, match="one for each draw"):
+        Submodel.from_draws("a", ["x"], {"x": x}, "flat", weights=np.ones((500, 4)))
+
+
+def test_a_rare_mode_that_the_others_favour_is_refused(rng):
+    x = rng.normal(size=(4, 1000))
+    x[:, ::300] = rng.normal(6, 0.5, (4, 4))
+    rare = Submodel.from_draws("rare", ["x"], {"x": x}, "flat")
+    with pytest.raises(melding.UnreliableResult, match="'x' in 'rare'"):
+        melded([rare, source("other", stats.norm(5, 1.5), "flat", rng, 4000)])
+
+
+def test_a_whole_simplex_is_refused_with_the_mend(rng):
+    posteriors = {name: {"w": rng.dirichlet([2, 3, 4], (4, 1000))} for name in "ab"}
+    with pytest.raises(melding.UnreliableResult, match="Share all but one"):
+        melded([Submodel.from_draws(n, ["w"], own, "flat") for n, own in posteriors.items()])

@@ -288,3 +288,55 @@ def test_a_supplier_that_cannot_be_made_to_converge_is_refused():
     with pytest.raises(UnreliableResult, match="'a'.*'x'.*R-hat") as refusal:
         sample([Submodel.from_pymc("a", model, ["x"]), observation(0, 50)], RULES["a"])
     assert refusal.value.fit.stages["r_hat"].sel(stage="a") > 1.05
+
+
+def on_grid(values, density):
+    mean = np.average(values, weights=density)
+    return mean, np.average((values - mean) ** 2, weights=density) ** 0.5
+
+
+@pytest.mark.parametrize("derived", [False, True])
+def test_a_mode_that_no_chain_starts_in_is_found(derived):
+    with pm.Model() as squared:
+        parts = pm.Normal("parts", 0.5, 4.5**0.5, shape=2) if derived else None
+        x = pm.Deterministic("x", parts.sum()) if derived else pm.Normal("x", 1, 3)
+        pm.Normal("y", x**2, 0.5, observed=9.0)
+    paper = Submodel.from_summary("paper", ["x"], -1, (-8.84, 6.84), prior="flat")
+    meld = Meld([Submodel.from_pymc("a", squared, ["x"]), paper], pooling.Dictatorial("a"))
+    x, normal = np.linspace(-6, 6, 8000), stats.norm.pdf
+    truth = on_grid(x, normal(x, 1, 3) * normal(9, x**2, 0.5) * normal(x, -1, 4))
+    for seed in (1, 2):
+        assert_matches(meld.sample(random_seed=seed, progressbar=False), {"x": truth})
+
+
+def test_an_own_parameter_that_the_meld_makes_bimodal_keeps_its_weights():
+    with pm.Model() as model:
+        pm.Normal("y", pm.Normal("u", 1, 2) ** 2 - pm.Normal("x", 0, 3), 0.3, observed=1.0)
+    paper = Submodel.from_summary("paper", ["x"], 4, (3.02, 4.98), prior="flat")
+    meld = Meld([Submodel.from_pymc("b", model, ["x"]), paper], pooling.Dictatorial("b"))
+    (x, u), normal = np.meshgrid(np.linspace(0, 8, 400), np.linspace(-5, 5, 2000)), stats.norm.pdf
+    density = normal(x, 0, 3) * normal(x, 4, 0.5) * normal(u, 1, 2) * normal(u**2 - x, 1, 0.3)
+    truth = {"x": on_grid(x, density), "b::u": on_grid(u, density)}
+    assert_matches(meld.sample(random_seed=1, progressbar=False), truth)
+
+
+def test_a_probability_piled_near_zero_and_derived_on_both_sides():
+    with pm.Model() as ratio:
+        u, v = pm.Gamma("u", 1, 1), pm.Gamma("v", 3, 1)
+        pm.Binomial("y", 10, pm.Deterministic("x", u / (u + v)), observed=0)
+    with pm.Model() as probit:
+        pm.Binomial("y", 5, pm.Deterministic("x", pm.math.invprobit(pm.Normal("z"))), observed=0)
+    models = {"ratio": ratio, "probit": probit}
+    meld = Meld([Submodel.from_pymc(n, m, ["x"], support=(0, 1)) for n, m in models.items()])
+    exact = stats.beta(1, 17)
+    assert_matches(
+        meld.sample(random_seed=1, progressbar=False), {"x": (exact.mean(), exact.std())}
+    )
+
+
+def test_an_elementwise_function_keeps_its_labels():
+    with pm.Model(coords={"age": ["young", "old"]}) as model:
+        pm.LogNormal("rate", dims="age")
+    shared = {"kept": lambda v: 2 * pm.math.log(v["rate"]), "lost": lambda v: v["rate"][::-1]}
+    kept, lost = Submodel.from_pymc("a", model, shared).source.quantities
+    assert kept.layout.labels(0) == ["young", "old"] and lost.layout.labels(0) is None
