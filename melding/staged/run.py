@@ -190,9 +190,12 @@ class Run:
             serves &= draws.r_hat.max() < 1.2
         elif source.tiltable:
             serves = share >= 0.01 or (len(columns) <= 6 and bool(weights.any()))
+        elif graph.parent_name(source.name) != source.name and source.live:
+            # One move swaps all a plate's suppliers, where each message needs its own.
+            serves = share >= 0.05
         else:
-            serves = effective >= 1000 or share >= 0.5
-            serves = serves and not checks.looks_thin(support, draws, region)
+            ample = effective >= 1000 or share >= 0.5
+            serves = ample and not checks.looks_thin(support, draws, region)
         return effective * serves
 
     def _start(self) -> StageTwo:

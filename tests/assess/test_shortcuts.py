@@ -82,7 +82,8 @@ def test_unknown_names_are_refused(rng, arguments):
         Meld(as_draws(pair(), rng, 400)).shortcuts(*arguments)
 
 
-def test_a_cut_whose_chains_cannot_cross_between_modes_is_refused():
+def test_a_cut_whose_chains_cannot_cross_between_modes_is_refused(monkeypatch):
+    monkeypatch.setattr("melding.kernels.jumps.ModeJumps.step", lambda *_: None)
     with pm.Model() as model:
         x = pm.Normal("x", 0, 10)
         pm.Normal("y", pm.Normal("root", 0, 3) ** 2 + x, 0.1, observed=4.0)
