@@ -74,7 +74,7 @@ def _patients(count):
 
 
 def patients(_):
-    _tenfold("Patients", _patients, (4, 40))
+    _tenfold("Patients", _patients, (4, 40), runs=1)
 
 
 def kde(_):

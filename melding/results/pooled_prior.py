@@ -34,6 +34,8 @@ def pooled_prior(stage: StageTwo) -> xr.Dataset | None:
     # On the log scale the window can reach absurdly far.
     reach = region.max(axis=0) - region.min(axis=0) + 3 * support.integer
     points = points[(np.abs(points - np.median(region, axis=0)) <= 1.5 * reach).all(axis=1)][:count]
+    if len(points) < count / 2:
+        return None  # No normal describes this posterior, as when a value is censored.
     points = np.where(support.integer, np.rint(points), points)
     factors = [BoundFactor(factor, marginals) for factor in stage.plan.pool]
     log_density = np.sum([factor(points[:, factor.columns]) for factor in factors], axis=0)

@@ -16,8 +16,9 @@ STUDY = runpy.run_path(str(Path(__file__).parents[2] / "studies/respiratory_brut
 def test_three_patients_agree_with_brute_force(rng):
     tables = respiratory.simulate(3, seed=1)
     chain = respiratory.chain(*tables)
-    meld = melding.Meld(chain, pooling.Logarithmic(0.8))
-    ours = melding.summary(meld.sample(random_seed=1, progressbar=False))
+    rules = {"product": pooling.ProductOfExperts(), "log": pooling.Logarithmic(0.8)}
+    fits = melding.Meld(chain).compare(rules, random_seed=1, progressbar=False)
+    ours = melding.summary(fits["log"])
     answer = STUDY["brute_force"](tables[0], chain, [0.8], rng, size=3000, inner=1000)[0.8]
     answer = answer[answer["sd"] > 0.05]
     ours = ours.loc[answer.index]
