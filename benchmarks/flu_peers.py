@@ -53,7 +53,7 @@ def joint(icu_model):
         true = admissions + pt.exp(log_missed)
         severity = pm.logp(pm.LogNormal.dist(*TRUE_ADMISSIONS), true) + log_missed
         pm.Potential("severity", severity + _real_binomial.log_density(admissions, true, detection))
-        x, y = pt.log(admissions)
+        x, y = pt.log(admissions[0]), pt.log(admissions[1])
         logs = pm.Data("marginals", np.zeros((2, 6))) @ pt.stack([1, x, y, x * x, x * y, y * y])
         powers = pm.Data("powers", np.zeros(3))
         pm.Potential("pooling", powers[:2] @ logs + powers[2] * pt.logaddexp(logs[0], logs[1]))

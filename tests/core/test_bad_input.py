@@ -92,6 +92,10 @@ MISTAKES = {
     "one and the same value": lambda: draws("a", values=X * 0 + 0.5),
     "chain, draw": lambda: draws("a", values=X.reshape(-1, 2)),
     "one for each draw": lambda: draws("a", weights=-np.ones(400)),
+    "from 2 to 1000 sub-models": lambda: Meld(
+        [Submodel.from_summary(f"s{i}", ["x"], 0, (-1, 1), prior="flat") for i in range(1001)]
+    ),
+    "Ask for fewer": lambda: Meld([live(n, pm.Normal) for n in "ab"]).sample(draws=10**9),
     "past the limit of 2,000": lambda: run(*(live(n, pm.Normal, shape=2001) for n in "ab")),
     "stored values": lambda: pair(draws=10**9),
     "draws is 0": lambda: pair(draws=0),
