@@ -48,6 +48,20 @@ def slopes(inputs: Array, outputs: Array, weights: Array | None = None) -> Array
     return np.linalg.pinv(covariance / sd / sd.T, rcond=1e-9, hermitian=True) @ (cross / sd) / sd
 
 
+def affine_fit(inputs: Array, outputs: Array) -> tuple[Array, Array]:
+    """The intercepts and slopes of the same regression."""
+    fitted = slopes(inputs, outputs)
+    return (outputs - inputs @ fitted).mean(axis=0), fitted
+
+
+def standardised_moment(values: Array, power: int) -> Array:
+    """By column. A constant column has none, and scores 0."""
+    centred = values - values.mean(axis=0)
+    standard = centred / (centred.std(axis=0) + 1e-9 * np.abs(values[0]) + 1e-300)
+    # Two products are far quicker than a general power.
+    return np.mean(standard * standard * standard ** (power - 2), axis=0)
+
+
 def row_groups(values: Array) -> Array:
     """A number from 0 for each row, the same for equal rows."""
     groups = np.zeros(len(values), int)

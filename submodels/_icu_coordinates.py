@@ -152,12 +152,13 @@ def _one_age(x: np.ndarray, data: np.ndarray, out: np.ndarray, pulled: np.ndarra
 @compiled
 def to_walks(parameters: np.ndarray, data: np.ndarray, values: np.ndarray, _: np.ndarray) -> None:
     """Two ages, end to end. With their cotangents after them, this is its own adjoint."""
-    size, results = N_DAYS + 2, len(values) // 2
-    cotangents = len(parameters) // 2 - size
-    for age in range(2):
-        _one_age(
-            parameters[age * size :],
-            data[age * len(data) // 2 :],
-            values[age * results :],
-            parameters[2 * size + age * cotangents :],
-        )
+    size, results = N_DAYS + 2, values.shape[1] // 2
+    cotangents = parameters.shape[1] // 2 - size
+    for row in range(len(parameters)):
+        for age in range(2):
+            _one_age(
+                parameters[row, age * size :],
+                data[age * len(data) // 2 :],
+                values[row, age * results :],
+                parameters[row, 2 * size + age * cotangents :],
+            )

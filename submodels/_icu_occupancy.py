@@ -21,21 +21,23 @@ def occupancy(log_rate: Any, exit_rate: Any) -> TensorVariable:
 
 @compiled
 def _forward(parameters: np.ndarray, data: np.ndarray, values: np.ndarray, _: np.ndarray) -> None:
-    for age in range(2):
-        staying, present = np.exp(-parameters[_EXIT_RATES + age]), 0.0
-        for day in range(7 * N_WEEKS):
-            present = (present + np.exp(parameters[age * N_DAYS + day])) * staying
-            values[age * N_WEEKS + day // 7] = present
+    for row in range(len(parameters)):
+        for age in range(2):
+            staying, present = np.exp(-parameters[row, _EXIT_RATES + age]), 0.0
+            for day in range(7 * N_WEEKS):
+                present = (present + np.exp(parameters[row, age * N_DAYS + day])) * staying
+                values[row, age * N_WEEKS + day // 7] = present
 
 
 @compiled
 def _adjoint(parameters: np.ndarray, data: np.ndarray, values: np.ndarray, _: np.ndarray) -> None:
-    for age in range(2):
-        staying, worth, worth_by_lag = np.exp(-parameters[_EXIT_RATES + age]), 0.0, 0.0
-        for day in range(7 * N_WEEKS - 1, -1, -1):
-            if day % 7 == 6:
-                worth += parameters[_EXIT_RATES + 2 + age * N_WEEKS + day // 7]
-            worth, worth_by_lag = worth * staying, (worth_by_lag + worth) * staying
-            rate = np.exp(parameters[age * N_DAYS + day])
-            values[age * N_DAYS + day] = rate * worth
-            values[_EXIT_RATES + age] -= rate * worth_by_lag
+    for row in range(len(parameters)):
+        for age in range(2):
+            staying, worth, worth_by_lag = np.exp(-parameters[row, _EXIT_RATES + age]), 0.0, 0.0
+            for day in range(7 * N_WEEKS - 1, -1, -1):
+                if day % 7 == 6:
+                    worth += parameters[row, _EXIT_RATES + 2 + age * N_WEEKS + day // 7]
+                worth, worth_by_lag = worth * staying, (worth_by_lag + worth) * staying
+                rate = np.exp(parameters[row, age * N_DAYS + day])
+                values[row, age * N_DAYS + day] = rate * worth
+                values[row, _EXIT_RATES + age] -= rate * worth_by_lag

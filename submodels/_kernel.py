@@ -14,20 +14,23 @@ import pytensor.tensor as pt
 from pytensor.gradient import DisconnectedType, grad_not_implemented
 from pytensor.graph import Apply, Op
 from pytensor.graph.replace import _vectorize_node
+from pytensor.graph.rewriting.basic import node_rewriter
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 from pytensor.tensor import TensorVariable
 from pytensor.tensor.blockwise import vectorize_node_fallback
+from pytensor.tensor.rewriting.basic import register_canonicalize
 
-compiled = numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
 def apply_kernel(
     kernel: Callable, parameters: Sequence[TensorVariable], data: Any, n_values: int = 1
 ) -> TensorVariable:
-    """Evaluate ``kernel(parameters, data, values, jacobian)``, which fills the last two.
+    """Evaluate ``kernel(parameters, data, values, jacobians)``, which fills the last two.
 
-    ``parameters`` are scalars, and ``data`` is a vector. The kernel is given zeros shaped
-    (n_values,) and (n_values, parameter). The result is differentiable once, in the parameters.
+    ``parameters`` are scalars, and ``data`` is a vector. The kernel is given rows of parameters,
+    and zeros shaped (row, n_values) and (row, n_values, parameter). The second is empty unless a
+    gradient is wanted. The result is differentiable once, in the parameters.
     """
     parameters = pt.stack(pt.broadcast_arrays(*parameters), axis=-1).astype("float64")
     return _apply(_Kernel(kernel, n_values), parameters, data)
@@ -48,19 +51,20 @@ def _apply(op: "_Kernel", parameters: TensorVariable, data: Any) -> TensorVariab
 
 
 class _Kernel(Op):
-    """Loops over any leading axes of the parameters itself, so a million prior draws are quick."""
+    """Takes any leading axes of the parameters as rows, so a million prior draws are quick."""
 
-    __props__ = ("kernel", "n_values", "has_jacobian", "adjoint")
+    __props__ = ("kernel", "n_values", "has_jacobian", "adjoint", "is_adjoint")
 
     def __init__(
         self,
         kernel: Callable,
         n_values: int,
-        has_jacobian: bool = True,
+        has_jacobian: bool = False,
         adjoint: Callable | None = None,
+        is_adjoint: bool = False,
     ) -> None:
         self.kernel, self.n_values = kernel, n_values
-        self.has_jacobian, self.adjoint = has_jacobian, adjoint
+        self.has_jacobian, self.adjoint, self.is_adjoint = has_jacobian, adjoint, is_adjoint
         self.gufunc_signature = "(p),(d)->(v),(v,p)" if has_jacobian else "(p),(d)->(v),(v,z)"
 
     def make_node(self, parameters: TensorVariable, data: TensorVariable) -> Apply:
@@ -78,50 +82,62 @@ class _Kernel(Op):
         ]
 
     def perform(self, node: Apply, inputs: list[np.ndarray], outputs: list[list]) -> None:
-        outputs[0][0], outputs[1][0] = _looped(self)(*inputs)
+        outputs[0][0], outputs[1][0] = _on_rows(self)(*inputs)
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[True, True], [False, False]]
 
     def pullback(self, inputs: list, outputs: list, cotangents: list) -> list:
         if self.adjoint is not None:
-            adjoint = _Kernel(self.adjoint, inputs[0].type.shape[-1], False)
+            adjoint = _Kernel(self.adjoint, inputs[0].type.shape[-1], is_adjoint=True)
             gradient = adjoint(pt.concatenate([inputs[0], cotangents[0]], axis=-1), inputs[1])[0]
-        elif self.has_jacobian and isinstance(cotangents[1].type, DisconnectedType):
-            gradient = pt.sum(cotangents[0][..., None] * outputs[1], axis=-2)
+        elif not self.is_adjoint and isinstance(cotangents[1].type, DisconnectedType):
+            jacobian = _Kernel(self.kernel, self.n_values, True)(*inputs)[1]
+            gradient = pt.sum(cotangents[0][..., None] * jacobian, axis=-2)
         else:
             gradient = grad_not_implemented(self, 0, inputs[0], "no second derivatives")
         return [gradient, DisconnectedType()()]
 
 
-def _looped(op: _Kernel) -> Callable:
+def _on_rows(op: _Kernel) -> Callable:
     kernel, n_values, has_jacobian = op.kernel, op.n_values, op.has_jacobian
 
-    def looped(parameters: np.ndarray, data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    def on_rows(parameters: np.ndarray, data: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         batch, n_parameters = parameters.shape[:-1], parameters.shape[-1]
         rows, data = parameters.copy().reshape(-1, n_parameters), data.copy()
         values = np.zeros((len(rows), n_values))
         width = n_parameters if has_jacobian else 0
         jacobian = np.zeros((len(rows), n_values, width))
-        for row in range(len(rows)):
-            kernel(rows[row], data, values[row], jacobian[row])
+        kernel(rows, data, values, jacobian)
         return (
             values.reshape(batch + (n_values,)),
             jacobian.reshape(batch + (n_values, width)),
         )
 
-    return looped
+    return on_rows
+
+
+@register_canonicalize
+@node_rewriter([_Kernel])
+def _share_with_gradient(graph: Any, node: Apply) -> dict | None:
+    """The call that gives a Jacobian gives the values too."""
+    with_jacobian = _Kernel(node.op.kernel, node.op.n_values, True)
+    for other, _ in graph.clients[node.inputs[0]]:
+        if other.op == with_jacobian != node.op and other.inputs == node.inputs:
+            return {node.outputs[0]: other.outputs[0]}
+    return None
 
 
 @register_funcify_and_cache_key(_Kernel)
 def _compile(op: _Kernel, **_: Any) -> tuple[Callable, str]:
-    sources = [inspect.getsource(inspect.getmodule(f) or f) for f in (op.kernel, _looped)]
+    sources = [inspect.getsource(inspect.getmodule(f) or f) for f in (op.kernel, _on_rows)]
     key = repr((op.kernel.__name__, op.n_values, op.has_jacobian, sources))
-    return numba_njit(_looped(op)), hashlib.sha256(key.encode()).hexdigest()
+    return numba_njit(_on_rows(op)), hashlib.sha256(key.encode()).hexdigest()
 
 
 @_vectorize_node.register(_Kernel)
 def _vectorize(op: _Kernel, node: Apply, parameters: TensorVariable, data: TensorVariable) -> Any:
     if data.ndim == 1:
-        return op.make_node(parameters, data)
+        shape = (*[None] * (parameters.ndim - 1), node.inputs[0].type.shape[-1])
+        return op.make_node(pt.specify_shape(parameters, shape), data)
     return vectorize_node_fallback(op, node, parameters, data)

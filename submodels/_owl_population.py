@@ -9,6 +9,7 @@ import math
 from typing import Any
 
 import numpy as np
+from numba.extending import register_jitable
 
 from ._kernel import compiled
 
@@ -16,6 +17,7 @@ _UNIFORM = np.r_[0.0, np.full(50, 1 / 50)]
 FIRST_YEAR_MASS = np.convolve(np.convolve(_UNIFORM, _UNIFORM), _UNIFORM)
 # A year's sum leaves out the sizes under which its count is e^30 times less likely than at best.
 _LOG_BAND = 30.0
+_LEAST_RECRUITS = 1e-18  # the chance of one owl's largest brood in the sum
 # Most prior draws grow without limit. They stop here, short of overflow.
 _LARGEST_DRAW = 1e15
 
@@ -40,128 +42,166 @@ def draw_counts(*parameters: Any, rng: np.random.Generator, size: Any = None) ->
 
 @compiled
 def population_log_mass(
-    parameters: np.ndarray, population: np.ndarray, value: np.ndarray, jacobian: np.ndarray
+    parameters: np.ndarray, population: np.ndarray, values: np.ndarray, jacobians: np.ndarray
 ) -> None:
     """The exact log mass of a path, summing each year over how many of its owls are survivors."""
-    recruitment, survival = parameters[0], parameters[1]
-    if not 0 <= population[0] < FIRST_YEAR_MASS.size:
-        value[0] = -np.inf
-        return
-    value[0] = np.log(FIRST_YEAR_MASS[int(population[0])])
-    for year in range(1, len(population)):
-        before, now = population[year - 1], population[year]
-        if now < 0 or (before == 0 and now > 0):
-            value[0] = -np.inf
-            return
-        if before == 0:
-            continue
-        rate = before * recruitment
-        odds = survival / (1 - survival) / rate
-        log_scale = before * np.log1p(-survival) + now * np.log(rate) - rate - math.lgamma(now + 1)
-        term, total, survivors = 1.0, 1.0, 0.0
-        for k in range(int(min(before, now))):
-            term *= odds * (before - k) * (now - k) / (k + 1)
-            total += term
-            survivors += term * (k + 1)
-            if total > 1e100:
-                log_scale += np.log(total)
-                term, survivors, total = term / total, survivors / total, 1.0
-        survivors /= total
-        value[0] += log_scale + np.log(total)
-        jacobian[0, 0] += (now - survivors) / recruitment - before
-        jacobian[0, 1] += survivors / survival - (before - survivors) / (1 - survival)
+    first = population[0]
+    start = np.log(FIRST_YEAR_MASS[int(first)]) if 0 <= first < FIRST_YEAR_MASS.size else -np.inf
+    for row in range(len(parameters)):
+        recruitment, survival = parameters[row, 0], parameters[row, 1]
+        value, parents, stayed, added = start, 0.0, 0.0, 0.0
+        for year in range(1, len(population)):
+            before, now = population[year - 1], population[year]
+            if now < 0 or (before <= 0 and now > 0):
+                value = -np.inf
+            if before <= 0 or now < 0:
+                continue
+            rate = before * recruitment
+            odds = survival / (1 - survival) / rate
+            value += before * np.log1p(-survival) + now * np.log(rate) - rate - math.lgamma(now + 1)
+            term, total, survivors = 1.0, 1.0, 0.0
+            for k in range(int(min(before, now))):
+                term *= odds * (before - k) * (now - k) / (k + 1)
+                total += term
+                survivors += term * (k + 1)
+                if total > 1e100:
+                    value += np.log(total)
+                    term, survivors, total = term / total, survivors / total, 1.0
+            value += np.log(total)
+            survivors /= total
+            parents, stayed, added = parents + before, stayed + survivors, added + now - survivors
+        values[row, 0] = value
+        if jacobians.size:
+            jacobians[row, 0, 0], jacobians[row, 0, 1] = _score(
+                recruitment, survival, parents, stayed, added
+            )
+
+
+@register_jitable(error_model="numpy")
+def _score(
+    recruitment: float, survival: float, parents: float, stayed: float, added: float
+) -> tuple[float, float]:
+    """The gradient, from the expected totals of owls, of survivors and of recruits."""
+    return added / recruitment - parents, stayed / survival - (parents - stayed) / (1 - survival)
 
 
 @compiled
-def _count_masses(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Poisson(count | N) by year and N, and each year's band of N, outside which it is left 0."""
-    largest = 0.0
-    for count in counts:
-        largest = max(largest, count)
-    n_sizes = int(largest + np.sqrt(2 * _LOG_BAND * largest) + _LOG_BAND) + 3
-    log_size = np.zeros(n_sizes)
-    for size in range(1, n_sizes):
-        log_size[size] = np.log(size)
-    masses = np.zeros((len(counts), n_sizes + 2))
-    bands = np.zeros((len(counts), 2), np.uint64)
-    for year, count in enumerate(counts):
-        log_factorial = math.lgamma(count + 1)
-        floor = count * log_size[int(count)] - count - _LOG_BAND
-        for size in range(1 if count else 0, n_sizes):
-            log_mass = count * log_size[size] - size
-            if log_mass > floor:
-                masses[year, size] = np.exp(log_mass - log_factorial)
-                if bands[year, 1] == 0:
-                    bands[year, 0] = size
-                bands[year, 1] = size + 1
-    return masses, bands
+def _add_rows(
+    total: np.ndarray, low: int, high: int, rows: np.ndarray, stride: int, weights: np.ndarray
+) -> None:
+    """Add weights[j] * rows[j * stride + m] to each total[m]. Four at a time saves most stores."""
+    for j in range(0, len(weights) - 3, 4):
+        a, b, c, d = weights[j], weights[j + 1], weights[j + 2], weights[j + 3]
+        # Unsigned indices spare the test for negative ones, which would stop vectorisation.
+        at, step = np.uint64(j * stride), np.uint64(stride)
+        for m in range(np.uint64(low), np.uint64(high)):
+            total[m] += (a * rows[at + m] + b * rows[at + step + m]) + (
+                c * rows[at + step + step + m] + d * rows[at + step + step + step + m]
+            )
 
 
 @compiled
-def _transitions(recruitment: float, survival: float, n_sizes: int) -> tuple:
-    """Row n: the mass of next year's size, and the same with one owl's own survival left out."""
-    recruits = np.zeros(n_sizes)
-    recruits[0] = np.exp(-recruitment)
-    n_terms = 1
-    while n_terms < n_sizes and (n_terms < recruitment or recruits[n_terms - 1] > 1e-25):
-        recruits[n_terms] = recruits[n_terms - 1] * recruitment / n_terms
-        n_terms += 1
-    whole, partial = np.zeros((n_sizes, n_sizes)), np.zeros((n_sizes, n_sizes))
-    whole[0, 0] = 1.0
-    for n in range(1, n_sizes):
-        for k in range(n_terms):
-            source, target, weight = whole[n - 1], partial[n, k:], recruits[k]
-            for m in range(len(target)):
-                target[m] += weight * source[m]
-        previous = 0.0
-        for m in range(n_sizes):
-            whole[n, m] = (1 - survival) * partial[n, m] + survival * previous
-            previous = partial[n, m]
-    return whole, partial
+def _transitions(recruitment: float, survival: float, moves: np.ndarray, one: np.ndarray) -> None:
+    """Fill moves[n, size + m] with the chance of m owls after n. The first half is padding."""
+    size, terms = len(moves), 0
+    before, recruits = 0.0, np.exp(-recruitment)
+    while terms < size and (terms % 4 or terms < recruitment + 2 or before > _LEAST_RECRUITS):
+        one[size - 1 - terms] = (1 - survival) * recruits + survival * before
+        terms += 1
+        before, recruits = recruits, recruits * recruitment / terms
+    moves[0, size] = 1.0
+    for n in range(1, size):
+        row = moves[n, size:]
+        for m in range(size):
+            row[m] = 0.0
+        _add_rows(row, 0, size, moves[n - 1, size - terms + 1 :], 1, one[size - terms :])
 
 
 @compiled
 def counts_log_mass(
-    parameters: np.ndarray, counts: np.ndarray, value: np.ndarray, jacobian: np.ndarray
+    parameters: np.ndarray, counts: np.ndarray, values: np.ndarray, jacobians: np.ndarray
 ) -> None:
     """The log mass of Poisson counts with the population summed out, by forward-backward passes."""
-    recruitment, survival = parameters[0], parameters[1]
-    masses, bands = _count_masses(counts)
-    n_years, n_sizes = masses.shape
-    whole, partial = _transitions(recruitment, survival, n_sizes)
+    years, largest, widest = len(counts), 0.0, 0
+    for count in counts:
+        largest = max(largest, count)
+    size = int(largest + np.sqrt(2 * _LOG_BAND * largest) + _LOG_BAND) + 10
+    masses, bands = np.zeros((years, size)), np.zeros((years, 2))
+    for year in range(years):
+        count = counts[year]
+        floor = count * np.log(max(count, 1.0)) - count - _LOG_BAND
+        for n in range(1 if count else 0, size - 8):
+            log_mass = count * np.log(max(n, 1.0)) - n
+            if log_mass > floor:
+                masses[year, n] = np.exp(log_mass - math.lgamma(count + 1))
+                bands[year, 0], bands[year, 1] = bands[year, 0] if bands[year, 1] else n, n + 1
+                widest = max(widest, n)
+    size = (widest + 8) // 4 * 4
+    moves, filtered = np.zeros((size, 2 * size)), np.zeros((years, size))
+    work = np.zeros((3, max(size, years)))
+    one, evidence, flat = work[0, :size], work[1], moves.reshape(-1)
 
-    filtered, evidence = np.zeros((n_years, n_sizes)), np.zeros(n_years)
-    for size in range(min(n_sizes, FIRST_YEAR_MASS.size)):
-        filtered[0, size] = FIRST_YEAR_MASS[size]
-    for year in range(n_years):
-        low, high = bands[year, 0], bands[year, 1]
-        if year:
-            for n in range(bands[year - 1, 0], bands[year - 1, 1]):
-                weight = filtered[year - 1, n]
-                for m in range(low, high):
-                    filtered[year, m] += weight * whole[n, m]
-        for m in range(low, high):
-            evidence[year] += filtered[year, m] * masses[year, m]
-        if not evidence[year] > 1e-290:
-            value[0] = -np.inf
-            return
-        for m in range(low, high):
-            filtered[year, m] *= masses[year, m] / evidence[year]
-        value[0] += np.log(evidence[year])
+    for row in range(len(parameters)):
+        recruitment, survival = parameters[row, 0], parameters[row, 1]
+        _transitions(recruitment, survival, moves, one)
+        value = 0.0
+        for year in range(years):
+            low, high, now = int(bands[year, 0]), int(bands[year, 1]), filtered[year]
+            for m in range(low, high):
+                now[m] = FIRST_YEAR_MASS[m] if year == 0 and m < FIRST_YEAR_MASS.size else 0.0
+            if year:
+                start, end = int(bands[year - 1, 0]), int(bands[year - 1, 1])
+                weights = filtered[year - 1, start : end + 3]
+                _add_rows(now, low, high, flat[(2 * start + 1) * size :], 2 * size, weights)
+            total = 0.0
+            for m in range(np.uint64(low), np.uint64(high)):
+                now[m] *= masses[year, m]
+                total += now[m]
+            if not total > 1e-290:
+                value = -np.inf
+                break
+            evidence[year], value = 1 / total, value + np.log(total)
+            for m in range(np.uint64(low), np.uint64(high)):
+                now[m] *= 1 / total
+        values[row, 0] = value
+        if jacobians.size and value > -np.inf:
+            parents, stayed, added = _expected(
+                recruitment, moves, masses, bands, filtered, evidence, work[2], work[0]
+            )
+            jacobians[row, 0, 0], jacobians[row, 0, 1] = _score(
+                recruitment, survival, parents, stayed, added
+            )
 
-    # One more survivor or recruit shifts next year's size by one, so the derivatives of a
-    # transition are differences of its shifted copies.
-    future, one, two = masses[n_years - 1], np.uint64(1), np.uint64(2)
-    for year in range(n_years - 1, 0, -1):
-        for n in range(bands[year - 1, 0], bands[year - 1, 1]):
-            same = plus_one = plus_two = future[0] if n == 0 else 0.0  # extinction lasts
-            for m in range(max(bands[year, 0], two) - two, bands[year, 1]):
-                same += partial[n, m] * future[m]
-                plus_one += partial[n, m] * future[m + one]
-                plus_two += partial[n, m] * future[m + two]
-            weight = n * filtered[year - 1, n] / evidence[year]
-            first, second = plus_one - same, plus_two - plus_one
-            jacobian[0, 0] += weight * (first + survival * (second - first))
-            jacobian[0, 1] += weight * first
-            masses[year - 1, n] *= ((1 - survival) * same + survival * plus_one) / evidence[year]
-        future = masses[year - 1]
+
+@compiled
+def _expected(
+    recruitment: float,
+    moves: np.ndarray,
+    masses: np.ndarray,
+    bands: np.ndarray,
+    filtered: np.ndarray,
+    scales: np.ndarray,
+    future: np.ndarray,
+    earlier: np.ndarray,
+) -> tuple[float, float, float]:
+    """The backward pass. A recruit shifts next year's size by one, which gives their number."""
+    size, shift = len(moves), np.uint64(1)
+    parents = offspring = added = 0.0
+    for m in range(size):
+        future[m] = masses[-1, m]
+        offspring += m * filtered[-1, m]
+    for year in range(len(masses) - 1, 0, -1):
+        low, high = max(int(bands[year, 0]) - 1, 0), int(bands[year, 1])
+        for m in range(size):
+            earlier[m] = 0.0
+        for n in range(int(bands[year - 1, 0]), int(bands[year - 1, 1])):
+            row, same, plus_one = moves[n, size:], 0.0, 0.0
+            for m in range(np.uint64(low), np.uint64(high)):
+                same += row[m] * future[m]
+                plus_one += row[m] * future[m + shift]
+            weight = n * filtered[year - 1, n] * scales[year]
+            parents, added = parents + weight * same, added + weight * plus_one * recruitment
+            offspring += weight * same * (year > 1)
+            earlier[n] = masses[year - 1, n] * same * scales[year]
+        future, earlier = earlier, future
+    return parents, offspring - added, added

@@ -95,12 +95,10 @@ def _p0_excess(size: Any = None) -> TensorVariable:
 
 
 @numba.njit(cache=True, error_model="numpy")
-def _project(
-    parameters: np.ndarray, kills: np.ndarray, stocks: np.ndarray, jacobian: np.ndarray
-) -> None:
-    """The stocks in 1978 and 1993, left as they are (zero) from extinction on."""
-    p0, msyr = parameters[0], parameters[1]
+def _stocks(p0: float, msyr: float, kills: np.ndarray) -> tuple:
+    """The stocks in 1978 and 1993, each with its slopes in p0 and msyr. Extinct, they are 0."""
     stock, by_p0, by_msyr, per_p0 = p0, 1.0, 0.0, 1 / p0
+    earlier = extinct = (0.0, 0.0, 0.0)
     for year in range(len(kills)):
         share = stock * per_p0
         surplus = 1.5 * stock * (1 - share * share)
@@ -109,30 +107,37 @@ def _project(
         by_msyr = by_stock * by_msyr + surplus
         stock += msyr * surplus - kills[year]
         if not stock > 0:
-            return
-        years_left = len(kills) - 1 - year
-        if years_left in (0, _TREND_YEARS):
-            row = 0 if years_left else 1
-            stocks[row], jacobian[row, 0], jacobian[row, 1] = stock, by_p0, by_msyr
+            return earlier, extinct
+        if year == len(kills) - 1 - _TREND_YEARS:
+            earlier = stock, by_p0, by_msyr
+    return earlier, (stock, by_p0, by_msyr)
+
+
+@numba.njit(cache=True, error_model="numpy")
+def _project(
+    parameters: np.ndarray, kills: np.ndarray, stocks: np.ndarray, jacobians: np.ndarray
+) -> None:
+    for row in range(len(parameters)):
+        for when, stock in enumerate(_stocks(parameters[row, 0], parameters[row, 1], kills)):
+            stocks[row, when] = stock[0]
+            if jacobians.size:
+                jacobians[row, when, 0], jacobians[row, when, 1] = stock[1], stock[2]
 
 
 @numba.njit(cache=True, error_model="numpy")
 def _smallest_viable_p0(
-    parameters: np.ndarray, kills: np.ndarray, p0: np.ndarray, jacobian: np.ndarray
+    parameters: np.ndarray, kills: np.ndarray, p0: np.ndarray, jacobians: np.ndarray
 ) -> None:
     """Bisect for the edge of extinction. The stock rises with p0 wherever msyr < 1/3."""
-    trial, stocks, slopes = np.zeros(2), np.zeros(2), np.zeros((2, 2))
-    low = high = _SMALLEST_P0
-    for killed in kills:
-        high += killed
-    trial[1] = parameters[0]
-    for _ in range(40):
-        trial[0], stocks[1] = (low + high) / 2, 0.0
-        _project(trial, kills, stocks, slopes)
-        low, high = (low, trial[0]) if stocks[1] > 0 else (trial[0], high)
-    p0[0] = high
-    if low > _SMALLEST_P0:
-        jacobian[0, 0] = -slopes[1, 1] / slopes[1, 0]
+    for row in range(len(parameters)):
+        msyr, low, high = parameters[row, 0], float(_SMALLEST_P0), _SMALLEST_P0 + kills.sum()
+        for _ in range(40):
+            middle = (low + high) / 2
+            low, high = (low, middle) if _stocks(middle, msyr, kills)[1][0] else (middle, high)
+        p0[row, 0] = high
+        if jacobians.size and low > _SMALLEST_P0:
+            _, by_p0, by_msyr = _stocks(high, msyr, kills)[1]
+            jacobians[row, 0, 0] = -by_msyr / by_p0
 
 
 def _read(catches: pd.DataFrame) -> np.ndarray:

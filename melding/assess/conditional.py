@@ -91,7 +91,7 @@ class Conditional(StageTwo):
             return
         sampler.warm_up()
         if self.point is not None:
-            sampler.draw_until(count // CHAINS, efficiency=0.4)
+            sampler.draw_until(count // CHAINS, worth=0.4)
             self._require_agreement(sampler.states)
             return
         sampler.draw(PILOT_LENGTH)

@@ -93,10 +93,9 @@ class Nuts:
             self.chains, self.divergent = self._run()
 
     def _run(self) -> tuple[Array, float]:
-        from melding.pymc.nuts import nuts
 
         size = self.length * self.thin, self.settings.chains
-        states, divergent = nuts(self.density._compiled, self.starts, *size, self.rng, self.caution)
+        states, divergent = self.density.nuts(self.starts, *size, self.rng, self.caution)
         return states[:, :: self.thin], divergent
 
     def lengthen(self) -> None:

@@ -3,16 +3,19 @@
 from melding.kernels.hamiltonian import Hamiltonian
 from melding.kernels.jumps import IntegerWalk, Jump
 from melding.kernels.population import CHAINS, Move, Sampler, free_moves
+from melding.kernels.refresh import MOST_REFRESHED, Refresh
 from melding.kernels.swap import Supply, Swap
 from melding.kernels.target import Population, Term
 
 __all__ = [
     "CHAINS",
+    "MOST_REFRESHED",
     "Hamiltonian",
     "IntegerWalk",
     "Jump",
     "Move",
     "Population",
+    "Refresh",
     "Sampler",
     "Supply",
     "Swap",

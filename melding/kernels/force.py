@@ -1,16 +1,17 @@
 """The force that steers Hamiltonian trajectories.
 
 Any force that depends on position alone leaves the target exact, because acceptance uses the true
-density. So terms without gradients are replaced by one quadratic where that is close enough, and
-are differenced where it is not.
+density. So terms are replaced by one quadratic where that is close enough. The others give their
+gradient, or are differenced if they have none.
 """
 
 import numpy as np
 
-from melding.arrays import Array, central_differences, slopes
+from melding.arrays import Array, affine_fit, central_differences
 from melding.kernels.target import Population, Term
 
 QUADRATIC_TOLERANCE = 0.2  # error in the gradient, per posterior sd
+MOST_ABSORBED = 12  # coordinates of a term that has a gradient
 
 
 class Force:
@@ -26,10 +27,11 @@ class Force:
         self.offset, self.curvature = np.zeros(size), np.zeros((size, size))
         for number in population.touching(coordinates):
             term = population.terms[number]
-            if term.gradient is not None:
-                self.exact[number] = term
-            elif self._absorb(term, recent):
+            small = term.gradient is None or len(term.coordinates) <= MOST_ABSORBED
+            if small and self._absorb(term, recent):
                 self.absorbed.append(number)
+            elif term.gradient is not None:
+                self.exact[number] = term
             else:
                 self.differenced.append(term)
         self.curved = np.flatnonzero(self.curvature.any(axis=1))
@@ -43,11 +45,12 @@ class Force:
     def _absorb(self, term: Term, recent: Array) -> bool:
         own = term.coordinates
         states = recent[:: max(1, len(recent) // (64 + 4 * len(own)))]
-        gradient = self._difference(term, states)
-        curvature = slopes(states[:, own], gradient)
-        offset = (gradient - states[:, own] @ curvature).mean(axis=0)
-        error = (gradient - offset - states[:, own] @ curvature) * self.scale[own]
-        if not term.costly and (error**2).sum(axis=1).mean() > QUADRATIC_TOLERANCE**2:
+        points = states[:, own]
+        gradient = term.gradient(points)[1] if term.gradient else self._difference(term, states)
+        offset, curvature = affine_fit(points, gradient)
+        error = (gradient - offset - points @ curvature) * self.scale[own]
+        dear = term.costly and term.gradient is None
+        if not dear and not (error**2).sum(axis=1).mean() <= QUADRATIC_TOLERANCE**2:
             return False
         self.offset[own] += offset
         self.curvature[np.ix_(own, own)] += curvature

@@ -39,6 +39,11 @@ class Hamiltonian:
         noise = 1 + np.sqrt(white.shape[1] / len(white))
         self.longest = max(1.6, 1.8 * np.sqrt(np.linalg.eigvalsh(moments(white)[1])[-1]) / noise)
         self.transitions = self.divergences = 0
+        self._left_at = self._left_force = np.empty(0)
+
+    @property
+    def divergent(self) -> float:
+        return self.divergences / max(self.transitions, 1)
 
     def _apply(self, vectors: Array, transpose: bool = False) -> Array:
         if self.root.ndim == 1:
@@ -58,7 +63,8 @@ class Hamiltonian:
         count = min(self.max_steps, 1 + int(duration * finer / self.step_size))
         origin, states = population.states.copy(), population.states.copy()
         start = momentum = rng.standard_normal((chains, len(self.coordinates)))
-        force = self._apply(self.force(states)[0])
+        unmoved = np.array_equal(origin, self._left_at)
+        force = first = self._left_force if unmoved else self._apply(self.force(states)[0])
         for _ in range(count):
             momentum = momentum + step / 2 * force
             states[:, self.coordinates] += self._apply(step * momentum, transpose=True)
@@ -70,9 +76,11 @@ class Hamiltonian:
             known |= {n: population.terms[n].at(states) for n in self.force.absorbed}
             actual = sum(known[n] - population.values[n] for n in self.force.absorbed)
             misfit = actual - self.force.quadratic_change(origin, states)
-        _, log_ratio = population.metropolis(
+        accepted, log_ratio = population.metropolis(
             self.coordinates, states[:, self.coordinates], self.terms, kinetic, rng, known
         )
+        self._left_at = population.states.copy()
+        self._left_force = np.where(accepted[:, None], force, first)
         self.transitions += chains
         self.divergences += int(np.count_nonzero((log_ratio < -1000) & np.isfinite(log_ratio)))
         if tuning:

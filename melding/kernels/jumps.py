@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from melding.arrays import Array, moments
+from melding.arrays import Array, moments, standardised_moment
 from melding.densities.normals import NormalMixture
 from melding.kernels.carry import Carry
 from melding.kernels.target import Population
@@ -18,10 +18,8 @@ def split_coordinates(states: Array, most: int = 4) -> Array:
 def _bimodality(values: Array) -> Array:
     """Sarle's coefficient, by column: 1/3 for a normal, 5/9 for a uniform and 1 for two points."""
     with np.errstate(all="ignore"):
-        standard = (values - values.mean(axis=0)) / values.std(axis=0)
-        squares = standard * standard
-        skew, kurtosis = (squares * standard).mean(axis=0), (squares * squares).mean(axis=0)
-        return np.nan_to_num((skew**2 + 1) / kurtosis)
+        skew, kurtosis = standardised_moment(values, 3), standardised_moment(values, 4)
+        return np.where(kurtosis >= 0.99, (skew**2 + 1) / kurtosis, 0.0)
 
 
 def parting_direction(white: Array) -> Array:

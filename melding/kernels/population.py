@@ -39,6 +39,11 @@ def free_moves(
     return moves + [Jump(block, continuous, share) for block in jumping]
 
 
+def divergent(moves: Sequence[Move]) -> float:
+    """The share of trajectories that have diverged since the moves last adapted."""
+    return sum(getattr(move, "divergent", 0.0) for move in moves)
+
+
 class Sampler:
     def __init__(
         self, population: Population, moves: Sequence[Move], rng: np.random.Generator
@@ -56,8 +61,7 @@ class Sampler:
 
     @property
     def divergent(self) -> float:
-        moves = [move for move in self.moves if isinstance(move, Hamiltonian)]
-        return sum(move.divergences / max(move.transitions, 1) for move in moves)
+        return divergent(self.moves)
 
     def warm_up(
         self,
@@ -87,7 +91,7 @@ class Sampler:
         last = self._run(12, 1, tuning=True)
         # Short walks are safe only where chains soon forget their starts.
         states = rows[..., : population.states.shape[1]]
-        if branch and _efficiency(states) * 32 / sweeps > QUICK_MIXING:
+        if branch and efficiency(states) * 32 / sweeps > QUICK_MIXING:
             self._branch(last)
 
     def tune_in_place(self, sweeps: int) -> None:
@@ -110,10 +114,10 @@ class Sampler:
         self.rows = np.concatenate([self.rows, more], axis=1)[:, 1::2]
         self.thin *= 2
 
-    def draw_until(self, length: int, efficiency: float, most_thin: int = 64) -> None:
-        """Store draws, each worth at least ``efficiency`` independent ones if that can be had."""
+    def draw_until(self, length: int, worth: float, most_thin: int = 64) -> None:
+        """Store draws, each worth at least ``worth`` independent ones if that can be had."""
         self.draw(length)
-        while self.thin < most_thin and _efficiency(self.states) < efficiency:
+        while self.thin < most_thin and efficiency(self.states) < worth:
             self.lengthen()
 
     def _branch(self, rows: Array) -> None:
@@ -160,10 +164,11 @@ def _settled(states: Array) -> bool:
     """Whether the chains have forgotten their starts, and the population has stopped drifting."""
     sd = np.maximum(states.std(axis=(0, 1)), 1e-300)
     drift = np.abs(states[:, :8].mean(axis=(0, 1)) - states[:, -8:].mean(axis=(0, 1))) / sd
-    return bool(drift.max() < 0.4) and _efficiency(states) * states.shape[1] > 3
+    return bool(drift.max() < 0.4) and efficiency(states) * states.shape[1] > 3
 
 
-def _efficiency(states: Array) -> float:
+def efficiency(states: Array) -> float:
+    """Effective draws for each draw, in the worst coordinate, from the spread of chain means."""
     between = states.mean(axis=1).var(axis=0, ddof=1) * states.shape[1]
     total = states.var(axis=(0, 1))
     varying = np.ptp(states, axis=(0, 1)) > 0

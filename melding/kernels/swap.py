@@ -48,17 +48,17 @@ class Swap:
         self.log_excess = supply.log_weight - np.log(chances)
         self.proposed = self.accepted = 0
 
+    def offer(self, held: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Other draws, and the part of their log acceptance ratios that the supply gives."""
+        offered = np.searchsorted(self.cumulative, rng.random(len(held)) * self.cumulative[-1])
+        return offered, self.log_excess[offered] - self.log_excess[held]
+
     def step(self, population: Population, rng: np.random.Generator, tuning: bool) -> None:
         supply, held = self.supply, population.held[:, self.number]
         for _ in range(self.repeats):
-            offered = np.searchsorted(self.cumulative, rng.random(len(held)) * self.cumulative[-1])
-            accepted = self.carry.propose(
-                population,
-                supply.values[offered],
-                supply.real[offered] - supply.real[held],
-                self.log_excess[offered] - self.log_excess[held],
-                rng,
-            )
+            offered, log_ratio = self.offer(held, rng)
+            step = supply.real[offered] - supply.real[held]
+            accepted = self.carry.propose(population, supply.values[offered], step, log_ratio, rng)
             held[accepted] = offered[accepted]
             self.proposed += len(held)
             self.accepted += int(np.count_nonzero(accepted))

@@ -22,6 +22,7 @@ from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
 
 from melding.arrays import Array
+from melding.pymc.program import Program
 
 COMPILING = threading.RLock()  # PyTensor's rewrites share state between threads
 CHUNK_VALUES = 500_000
@@ -58,9 +59,21 @@ if hasattr(os, "register_at_fork"):
 def stabilised(outputs: Any) -> Any:
     """Rewritten for accuracy, and to give -inf where PyMC would raise on a bad parameter."""
     with COMPILING:
-        return rewrite_graph(
-            outputs, include=["canonicalize", "stabilize", "local_check_parameter_to_ninf_switch"]
+        return _rewritten(
+            outputs, ["canonicalize", "stabilize", "local_check_parameter_to_ninf_switch"]
         )
+
+
+def _rewritten(outputs: Any, include: Sequence[str], last: Any = None) -> Any:
+    # The excluded rewrites would run the C compiler, to look for a BLAS that is not needed.
+    return rewrite_graph(
+        outputs, include, last and dfs_rewriter(last), clone=True, exclude=["local_usmm", "BlasOpt"]
+    )
+
+
+def as_program(vector: Any, outputs: Sequence[Any]) -> Program:
+    with COMPILING:
+        return Program([vector], _rewritten(list(outputs), ["minimum_compile"], _use_ufuncs))
 
 
 def function(inputs: Sequence[Any], outputs: Any, mode: Any = NUMPY_MODE) -> Any:
@@ -78,28 +91,17 @@ def batched(vector: Any, outputs: Sequence[Any]) -> Callable[[Array], list[Array
     NumPy needs no compilation, so it does the work unless some step would loop in Python.
     """
     rows = pt.tensor(shape=(None, vector.type.shape[0]), dtype="float64")
-    together = _vectorised(vector, rows, outputs)
-    if together is None:
-        compiled = function([vector], outputs, "NUMBA")
-    else:
-        compiled = function([rows], together)
+    together = vectorised(vector, rows, outputs)
+    compiled: Any = function([vector], outputs, "NUMBA") if together is None else None
+    program = None if together is None else as_program(rows, together)
     chunk = max(64, CHUNK_VALUES // max(vector.type.shape[0], 8))
-    # A PyTensor function keeps its working arrays between calls, so each thread needs its own.
-    idle = [compiled]
-
-    def call(part: Array) -> list[Any]:
-        with COMPILING:
-            own = idle.pop() if idle else function([rows], together)
-        results = own(part)
-        idle.append(own)
-        return results
 
     def evaluate(part: Array) -> list[Array]:
-        if together is None:
+        if program is None:
             return list(map(np.array, zip(*map(compiled.vm.jit_fn, part), strict=True)))
         return [
             np.broadcast_to(value, (len(part), *value.shape[value.ndim - output.ndim :]))
-            for value, output in zip(map(np.asarray, call(part)), outputs, strict=True)
+            for value, output in zip(map(np.asarray, program(part)), outputs, strict=True)
         ]
 
     def run(matrix: Array) -> list[Array]:
@@ -111,15 +113,16 @@ def batched(vector: Any, outputs: Sequence[Any]) -> Callable[[Array], list[Array
     return run
 
 
-def _vectorised(vector: Any, rows: Any, outputs: Sequence[Any]) -> list[Any] | None:
+def vectorised(vector: Any, rows: Any, outputs: Sequence[Any]) -> list[Any] | None:
+    """The outputs for all the rows at once, unless some step would loop over them in Python."""
     with COMPILING:
         try:
             together = vectorize_graph(list(outputs), {vector: rows})
         except (NotImplementedError, TypeError, ValueError):
             return None
         for include in ([], ["canonicalize", "specialize"]):
-            together = rewrite_graph(together, include, custom_rewrite=dfs_rewriter(_unloop))
-            if not any(map(_loops_in_python, applys_between([rows], together))):
+            together = _rewritten(together, include, _unloop)
+            if not any(map(loops_in_python, applys_between([rows], together))):
                 return together
     return None
 
@@ -139,7 +142,7 @@ def _unloop(_: Any, node: Any) -> list[Any] | None:
     return [pt.concatenate(parts, node.op.core_op.axis + leading)]
 
 
-def _loops_in_python(node: Any) -> bool:
+def loops_in_python(node: Any) -> bool:
     if isinstance(node.op, Blockwise):
         return node.op.gufunc_spec is None and node.op.batch_ndim(node) > 0
     return isinstance(node.op, HasInnerGraph)

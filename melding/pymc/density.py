@@ -16,11 +16,11 @@ from melding.densities.normals import NormalMixture
 from melding.errors import SpecificationError
 from melding.kernels.jumps import parting_direction, split_coordinates
 from melding.pymc.compile import batched, flattened
-from melding.pymc.machine import Compiled
+from melding.pymc.evaluator import Evaluator, Interpreted, compiled, evaluator
 from melding.pymc.modes import missed_modes
 from melding.pymc.snapshot import Snapshot
 from melding.sources.base import Draws, StateDensity
-from melding.sources.explore import density_term, explore
+from melding.sources.explore import density_term, explore, explore_if_easy
 from melding.support import Support
 
 MOST_SCOUTED = 40  # parameters
@@ -59,8 +59,14 @@ class ModelDensity(Rebuilt, StateDensity):
         )
 
     @cached_property
-    def _compiled(self) -> Compiled:
-        return Compiled(self.snapshot.state, self.expression)
+    def _evaluator(self) -> Evaluator:
+        return evaluator(self.snapshot.state, self.expression, self.snapshot.initial_state)
+
+    @cached_property
+    def _compiled(self) -> Any:
+        if isinstance(self._evaluator, Interpreted):
+            return compiled(self.snapshot.state, self.expression)
+        return self._evaluator
 
     @cached_property
     def _columns(self) -> Any:
@@ -71,19 +77,20 @@ class ModelDensity(Rebuilt, StateDensity):
         return batched(self.snapshot.state, [self._columns])
 
     @cached_property
-    def _sloped(self) -> Compiled:
+    def _sloped(self) -> Evaluator:
         """Of the state and a slope: the log density plus the slope times the columns."""
         both = pt.tensor(shape=(self.size + len(self.scale),), dtype="float64")
         total, columns = clone_replace(
             [self.expression, self._columns], {self.snapshot.state: both[: self.size]}
         )
-        return Compiled(both, total + (both[self.size :] * columns).sum())
+        typical = np.pad(self.snapshot.initial_state, (0, len(self.scale)))
+        return evaluator(both, total + (both[self.size :] * columns).sum(), typical)
 
     def log_density(self, states: Array) -> Array:
-        return self._compiled(states)[0]
+        return self._evaluator.value(states)
 
     def gradient(self, states: Array) -> tuple[Array, Array]:
-        return self._compiled(states)
+        return self._evaluator(states)
 
     def shared(self, states: Array) -> Array:
         return self._derive(states)[0] if self.positions is None else super().shared(states)
@@ -96,14 +103,21 @@ class ModelDensity(Rebuilt, StateDensity):
         if self.integer.any():
             size = draws * chains * (1 + caution)
             return explore(self.submodel, self, density_term(self), starts, size, rng)
-        from melding.pymc.nuts import nuts  # a second to import, and not needed for given fits
-
-        states, divergent = nuts(self._compiled, starts, draws, chains, rng, caution)
+        quick = not caution and isinstance(self._evaluator, Interpreted)
+        easy = explore_if_easy(self, starts, draws * chains, rng) if quick else None
+        states, divergent = easy or self.nuts(starts, draws, chains, rng, caution)
         flat = states.reshape(-1, self.size)
         if self.size <= MOST_SCOUTED and len(seeds := self._seeds_of_modes(states, rng)):
             return explore(self.submodel, self, density_term(self), seeds, draws * chains, rng)
-        shared = self.shared(flat).reshape(chains, draws, -1)
+        shared = self.shared(flat).reshape(*states.shape[:2], -1)
         return Draws.from_chains(shared, states, divergent)
+
+    def nuts(
+        self, starts: Array, draws: int, chains: int, rng: np.random.Generator, caution: int
+    ) -> tuple[Array, float]:
+        from melding.pymc.nuts import nuts  # a second to import, and often not needed
+
+        return nuts(self._compiled, starts, draws, chains, rng, caution)
 
     def _seeds_of_modes(self, chains: Array, rng: np.random.Generator) -> Array:
         """Starts in every mode, if there are several. NUTS cannot weigh them against each other."""

@@ -38,6 +38,9 @@ class Compiled:
         address = self._code.library.get_pointer_to_function(self._code.fndesc.llvm_func_name)
         self.address = np.array([address], np.uintp)
 
+    def value(self, states: Array) -> Array:
+        return self(states)[0]
+
     def __call__(self, states: Array) -> tuple[Array, Array]:
         states = np.array(states, dtype=float, order="C")
         log_density, gradient = np.empty(len(states)), np.empty(states.shape)

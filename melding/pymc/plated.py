@@ -18,7 +18,7 @@ from melding.plates.members import IndependentPlate, Plate
 from melding.pymc.averaged import Averaged, Integrand
 from melding.pymc.compile import flattened, stabilised
 from melding.pymc.density import Rebuilt
-from melding.pymc.machine import Compiled
+from melding.pymc.evaluator import Evaluator, evaluator
 from melding.quantities import Layout
 from melding.sources.base import Draws
 
@@ -82,19 +82,20 @@ class CommonPlate(Rebuilt, Plate):
         _check_separate(self, source, starts, lambda states: self.terms(states)[..., None])
 
     @cached_property
-    def _terms(self) -> Compiled:
+    def _terms(self) -> Evaluator:
         snapshot, total = self.source.snapshot, pt.zeros(len(self))
         for rv, term in zip(self.plated, snapshot.value_terms(self.plated), strict=True):
             axis = snapshot.dims[rv.name].index(self.dim)
             if axis >= term.ndim:
                 raise self.dependent(f"{rv.name!r} has one joint distribution over them")
             total += term.sum([other for other in range(term.ndim) if other != axis])
-        # Compiled code gives one number and its gradient, so the terms come as a gradient.
+        # An evaluator gives one number and its gradient, so the terms come as a gradient.
         both = pt.tensor(shape=(len(snapshot.initial_state) + len(self),), dtype="float64")
         total = clone_replace(total, {snapshot.values: flattened(snapshot.of_state(snapshot.free))})
         total = stabilised(clone_replace(total, {snapshot.state: both[len(self) :]}))
         total = disconnected_grad(pt.switch(total > IMPOSSIBLE, total, IMPOSSIBLE))
-        return Compiled(both, (both[: len(self)] * total).sum())
+        typical = np.pad(snapshot.initial_state, (len(self), 0))
+        return evaluator(both, (both[: len(self)] * total).sum(), typical)
 
     def terms(self, states: Array) -> Array:
         """Each member's log density given the common parameters, shaped (state, member)."""

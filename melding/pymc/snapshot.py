@@ -69,9 +69,7 @@ class Snapshot:
             )
         rngs = [v for v in ancestors(expressions) if isinstance(v.type, RandomType) and not v.owner]
         own = {rng: pytensor.shared(np.random.default_rng(seed)) for seed, rng in enumerate(rngs)}
-        evaluate = function(
-            [], clone_replace(list(map(_tensor, expressions)), self.frozen | own), "FAST_COMPILE"
-        )
+        evaluate = function([], clone_replace(list(map(_tensor, expressions)), self.frozen | own))
         return list(map(np.asarray, evaluate()))
 
     @cached_property

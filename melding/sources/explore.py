@@ -4,12 +4,18 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from melding import convergence
 from melding.arrays import Array
 from melding.errors import SpecificationError
 from melding.kernels import CHAINS, Population, Sampler, Term, free_moves
 from melding.kernels.hamiltonian import MAX_STEPS
-from melding.kernels.population import LONGEST_WINDOW
+from melding.kernels.population import LONGEST_WINDOW, efficiency
 from melding.sources.base import Draws, StateDensity
+
+EASY_DRAWS = 8192  # cost no more than the warm-up before them
+EASY_STEPS = 12
+EASY_DIVERGENT = 0.001
+ROUGH_DRAWS = 1000  # a fit of fewer only has to show where the posterior lies
 
 
 def density_term(density: StateDensity, costly: bool = False) -> Term:
@@ -42,7 +48,34 @@ def explore(
     # Python's overhead is per sweep, so long runs take more chains.
     chains = CHAINS * int(np.clip(size // (128 * CHAINS), 1, 4))
     sampler.warm_up(chains, cull=rough_starts, longest=LONGEST_WINDOW if rough_starts else 64)
-    sampler.draw_until(max(size // chains, 64), efficiency=0.25, most_thin=most_thin)
+    sampler.draw_until(max(size // chains, 64), worth=0.25, most_thin=most_thin)
     states = sampler.states
     shared = density.shared(states.reshape(-1, density.size))
     return Draws.from_chains(shared.reshape(*states.shape[:2], -1), states, sampler.divergent)
+
+
+def explore_if_easy(
+    density: StateDensity, starts: Array, size: int, rng: np.random.Generator
+) -> tuple[Array, float] | None:
+    """At least ``size`` states, shaped (chain, draw, coordinate), and the share that diverged.
+
+    None, after little work, unless short trajectories mix quickly and hardly ever diverge.
+    """
+    rough, everything = size < ROUGH_DRAWS, np.arange(density.size)
+    moves = free_moves(everything, everything[:0], [], EASY_STEPS // (1 + rough))
+    sampler = Sampler(Population([density_term(density)], starts), moves, rng)
+    chains = CHAINS // (1 + rough)
+    sampler.warm_up(chains, branch=True, longest=32 if rough else 64)
+    if sampler.walkers > 1:
+        sampler.draw_until(-(-max(size, EASY_DRAWS) // chains), worth=0.25, most_thin=2)
+        mixed = efficiency(sampler.states) > 0.15 and convergence.r_hat(sampler.states).max() < 1.02
+        if mixed and sampler.divergent <= EASY_DIVERGENT:
+            return sampler.states, sampler.divergent
+    if not rough:
+        return None
+    sampler.draw(-(-size // chains))
+    heights = density.log_density(sampler.states[:, [0, -1]].reshape(-1, density.size))
+    first, last = heights.reshape(-1, 2).T
+    level = abs(np.median(last) - np.median(first)) < 1 + density.size**0.5 / 2
+    close = np.ptp(np.quantile(last, [0.1, 0.9])) < 4 + 3 * density.size**0.5
+    return (sampler.states, sampler.divergent) if level and close else None

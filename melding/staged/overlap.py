@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from scipy import linalg
 
-from melding.arrays import Array, central_differences, moments, normalised, slopes
+from melding.arrays import Array, affine_fit, central_differences, moments, normalised
 from melding.densities.estimate import spread_to_real
 from melding.densities.normals import NormalMixture
 from melding.graph import Graph
@@ -77,11 +77,9 @@ def _corrected(
         for factor in factors:
             own, term = factor.columns, factor.term(support)
             gradient[:, own] += central_differences(term.log_density, points[:, own], steps[own])
-    if not np.isfinite(gradient).all():
-        return normal
-    curvature = slopes(points, gradient)
+    offset, curvature = affine_fit(points, gradient)
     precision = np.linalg.inv(normal.covariances[0])
-    pull = precision @ normal.means[0] + (gradient - points @ curvature).mean(axis=0)
+    pull = precision @ normal.means[0] + offset
     corrected = precision - (curvature + curvature.T) / 2
     change = linalg.eigvalsh(corrected, precision)
     return _normal(corrected, pull) if 0.1 < change[0] <= change[-1] < 10 else normal

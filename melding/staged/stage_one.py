@@ -10,7 +10,7 @@ from functools import cached_property, partial
 import numpy as np
 
 from melding import convergence
-from melding.arrays import Array, normalised
+from melding.arrays import Array, normalised, standardised_moment
 from melding.densities import KDE, Automatic, Estimator
 from melding.densities.estimate import Estimate, Weighed, spread_to_real
 from melding.densities.sample import window_over
@@ -64,6 +64,7 @@ class StageOne:
         self._brief = {k for k in missing if k.submodel in brief and len(k.columns) <= SMALL}
         sizes = {key: BRIEF_DRAWS if key in self._brief else FIRST_DRAWS for key in missing}
         self._run({key: self._fresh(key, CHAINS * size) for key, size in sizes.items()})
+        self._brief = {key for key in self._brief if len(self.draws[key]) < CHAINS * FIRST_DRAWS}
         self.first = {name: self.fit(name) for name in graph.sources}
 
     def key(self, name: str) -> Key:
@@ -270,10 +271,7 @@ class StageOne:
         for name, columns in self.graph.columns.items():
             draws = self.first[name]
             real = self.graph.support[columns].smoothed().to_real(draws.shared).clip(-1e50, 1e50)
-            standard = (real - real.mean(axis=0)) / (
-                real.std(axis=0) + 1e-9 * np.abs(real[0]) + 1e-300
-            )
-            total[columns] += (standard**3).mean(axis=0) * (draws.ess / 6) ** 0.5
+            total[columns] += standardised_moment(real, 3) * (draws.ess / 6) ** 0.5
             count[columns] += 1
         return (count > 2) & (np.abs(total) > 4 * count**0.5)
 

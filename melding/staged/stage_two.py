@@ -8,7 +8,16 @@ import numpy as np
 
 from melding.arrays import Array, resample, slopes
 from melding.errors import UnreliableResult
-from melding.kernels import Move, Population, Sampler, Supply, Swap, free_moves
+from melding.kernels import (
+    MOST_REFRESHED,
+    Move,
+    Population,
+    Refresh,
+    Sampler,
+    Supply,
+    Swap,
+    free_moves,
+)
 from melding.plan import Plan, Role
 from melding.sources.base import Draws
 from melding.staged.overlap import weights_towards
@@ -72,6 +81,10 @@ class StageTwo:
         links = [np.intersect1d(link.columns, continuous) for link in graph.links]
         jumping = [columns for columns in links if 0 < len(columns) <= MOST_JUMPING]
         moves += free_moves(continuous, np.flatnonzero(free & integer), jumping)
+        swapped = sum(isinstance(move, Swap) for move in moves) == len(self.supplied)
+        small = len(free) <= MOST_REFRESHED and not (free & integer).any()
+        if small and swapped and len(moves) > 1 and not plain:
+            moves = [Refresh(moves, continuous)]
         population = Population(terms, *self._starts(region, len(free)))
         if not np.isfinite(population.values.sum(axis=0)).any():
             raise UnreliableResult(

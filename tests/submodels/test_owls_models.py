@@ -21,9 +21,9 @@ recruitments, survivals = st.floats(0.1, 0.9), st.floats(0.2, 0.9)
 
 
 def run(kernel, parameters, data):
-    value, jacobian = np.zeros(1), np.zeros((1, 2))
-    kernel(np.array(parameters, float), np.array(data, float), value, jacobian)
-    return value[0], jacobian[0]
+    value, jacobian = np.zeros((1, 1)), np.zeros((1, 1, 2))
+    kernel(np.array([parameters], float), np.array(data, float), value, jacobian)
+    return value[0, 0], jacobian[0, 0]
 
 
 def first_year_mass(sizes):
