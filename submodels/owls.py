@@ -23,13 +23,8 @@ from scipy.special import expit
 import melding
 
 from ._kernel import apply_kernel
-from ._owl_population import (
-    FIRST_YEAR_MASS,
-    counts_log_mass,
-    draw_counts,
-    draw_population,
-    population_log_mass,
-)
+from ._owl_counts import counts_log_mass
+from ._owl_population import FIRST_YEAR_MASS, draw_counts, draw_population, population_log_mass
 from ._tables import read_counts, with_plain_headers
 
 SEXES = ("female", "male")

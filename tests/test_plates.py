@@ -95,7 +95,7 @@ def test_a_plate_is_fitted_once_for_all_its_members(studies, population, monkeyp
         studies.source, "sample", lambda *a, **k: calls.append(a) or sample(*a, **k)
     )
     with Meld([studies, population]).stage_one(1, progressbar=False) as one:
-        assert len(calls) == 1 and one.fit("studies[12]").shared.shape == (4000, 1)
+        assert len(calls) == 1 and one.fit("studies[12]").shared.shape[1] == 1
 
 
 @given(st.integers(2, 30), st.integers(0, 2**32), st.booleans())

@@ -23,6 +23,12 @@ class NormalMixture:
         return cls(np.full(count, 1 / count), centres, np.tile(covariance, (count, 1, 1)))
 
     @classmethod
+    def from_precision(cls, precision: Array, pull: Array) -> NormalMixture:
+        """``pull`` is the precision times the mean."""
+        covariance = np.linalg.inv(precision)
+        return cls.around((covariance @ pull)[None], (covariance + covariance.T) / 2)
+
+    @classmethod
     def fit_normal(cls, points: Array, weights: Array | None = None) -> NormalMixture:
         mean, covariance = moments(points, weights)
         return cls.around(mean[None], covariance)

@@ -179,8 +179,7 @@ class Normaliser:
             pull[places] += powers[key] * own @ mean
         # What is flat between two bounds is logistic on the real line.
         bounded = np.isfinite(self.support.lower) & np.isfinite(self.support.upper)
-        covariance = np.linalg.inv(precision + np.diag(0.3 * bounded))
-        return NormalMixture.around((covariance @ pull)[None], (covariance + covariance.T) / 2)
+        return NormalMixture.from_precision(precision + np.diag(0.3 * bounded), pull)
 
     def _values(self, points: Array) -> Array:
         with np.errstate(over="ignore"):

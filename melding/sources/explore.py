@@ -13,7 +13,7 @@ from melding.kernels.population import LONGEST_WINDOW, efficiency
 from melding.sources.base import Draws, StateDensity
 
 EASY_DRAWS = 8192  # cost no more than the warm-up before them
-EASY_STEPS = 12
+EASY_STEPS, ROUGH_STEPS = 12, 4  # in a trajectory, at most
 EASY_DIVERGENT = 0.001
 ROUGH_DRAWS = 1000  # a fit of fewer only has to show where the posterior lies
 
@@ -62,7 +62,7 @@ def explore_if_easy(
     None, after little work, unless short trajectories mix quickly and hardly ever diverge.
     """
     rough, everything = size < ROUGH_DRAWS, np.arange(density.size)
-    moves = free_moves(everything, everything[:0], [], EASY_STEPS // (1 + rough))
+    moves = free_moves(everything, everything[:0], [], ROUGH_STEPS if rough else EASY_STEPS)
     sampler = Sampler(Population([density_term(density)], starts), moves, rng)
     chains = CHAINS // (1 + rough)
     sampler.warm_up(chains, branch=True, longest=32 if rough else 64)

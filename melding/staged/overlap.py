@@ -47,7 +47,7 @@ def first_region(
         precision[np.ix_(columns, columns)] += own
         pull[columns] += own @ mean
     precision += np.diag(np.where(np.diag(precision) > 0, 0, 0.25))
-    normal = _normal(precision, pull)
+    normal = NormalMixture.from_precision(precision, pull)
     if correction and not graph.support.integer.any():
         normal = _corrected(graph, normal, correction, rng)
     values = graph.support.smoothed().from_real(normal.sample(max(REGION_POINTS, 10 * size), rng))
@@ -57,11 +57,6 @@ def first_region(
             draws = fits[name]
             values[:, columns] = draws.shared[rng.choice(len(draws), len(values), p=draws.weights)]
     return values.clip(graph.support.lower, graph.support.upper)
-
-
-def _normal(precision: Array, pull: Array) -> NormalMixture:
-    covariance = np.linalg.inv(precision)
-    return NormalMixture.around((covariance @ pull)[None], (covariance + covariance.T) / 2)
 
 
 def _corrected(
@@ -82,7 +77,8 @@ def _corrected(
     pull = precision @ normal.means[0] + offset
     corrected = precision - (curvature + curvature.T) / 2
     change = linalg.eigvalsh(corrected, precision)
-    return _normal(corrected, pull) if 0.1 < change[0] <= change[-1] < 10 else normal
+    modest = 0.1 < change[0] <= change[-1] < 10
+    return NormalMixture.from_precision(corrected, pull) if modest else normal
 
 
 def weights_towards(

@@ -12,7 +12,8 @@ from scipy.special import expit, logsumexp
 from melding import SpecificationError
 from submodels import owls
 from submodels._kernel import apply_kernel
-from submodels._owl_population import counts_log_mass, draw_population, population_log_mass
+from submodels._owl_counts import counts_log_mass
+from submodels._owl_population import draw_population, population_log_mass
 
 PYTHON = pytensor.compile.Mode("py", None)
 YEARLY, M_ARRAY = owls.simulate(1)
