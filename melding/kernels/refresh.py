@@ -39,11 +39,9 @@ class Refresh:
         self.terms = population.touching(self.coordinates)
         features = self._features(recent[:, population.states.shape[1] :].astype(int))
         free = recent[:, self.continuous]
-        self.slopes = np.zeros((features.shape[1], free.shape[1]))
-        if self.slopes.size:
-            self.slopes = slopes(features, free)
         if free.size:
-            normal = NormalMixture.fit_normal(free - features @ self.slopes)
+            self.shear = _Shear(features, free)
+            normal = NormalMixture.fit_normal(self.shear.residuals(features, free))
             self.residuals = NormalMixture.blend([normal, normal.widened(2)], [0.9, 0.1])
 
     def step(self, population: Population, rng: np.random.Generator, tuning: bool) -> None:
@@ -62,12 +60,44 @@ class Refresh:
             values.append(swap.supply.values[offered[:, swap.number]])
             log_ratio += gain
         if len(self.continuous):
-            old = population.states[:, self.continuous] - self._features(held) @ self.slopes
+            old = self.shear.residuals(self._features(held), population.states[:, self.continuous])
             new = self.residuals.sample(len(old), rng)
             before, after = self.residuals.log_density(np.vstack([old, new])).reshape(2, -1)
-            values.append(new + self._features(offered) @ self.slopes)
+            values.append(self.shear.values(self._features(offered), new))
             log_ratio += before - after
         proposal = np.hstack(values)
         accepted = population.metropolis(self.coordinates, proposal, self.terms, log_ratio, rng)[0]
         held[accepted] = offered[accepted]
         return accepted
+
+
+class _Shear:
+    """Takes from each coordinate a quadratic in the features and the coordinates before it.
+
+    That straightens a curved ridge, and preserves volume.
+    """
+
+    def __init__(self, features: Array, values: Array) -> None:
+        points = np.hstack([features, values])
+        self.mean, self.sd = points.mean(axis=0), points.std(axis=0) + 1e-300
+        self.first, self.pairs = features.shape[1], np.tril_indices(points.shape[1])
+        design = self._design(points)
+        needs = np.concatenate([np.arange(points.shape[1]), self.pairs[0]])
+        self.slopes = np.zeros((design.shape[1], values.shape[1]))
+        for column, outcome in enumerate(values.T):
+            if (earlier := needs < self.first + column).any():
+                self.slopes[earlier, column] = slopes(design[:, earlier], outcome[:, None])[:, 0]
+
+    def _design(self, points: Array) -> Array:
+        standard = (points - self.mean) / self.sd
+        near = standard.clip(-3.5, 3.5)
+        return np.hstack([standard, near[:, self.pairs[0]] * near[:, self.pairs[1]]])
+
+    def residuals(self, features: Array, values: Array) -> Array:
+        return values - self._design(np.hstack([features, values])) @ self.slopes
+
+    def values(self, features: Array, residuals: Array) -> Array:
+        points = np.hstack([features, residuals])
+        for column, own in enumerate(self.slopes.T):
+            points[:, self.first + column] += self._design(points) @ own
+        return points[:, self.first :]
