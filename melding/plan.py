@@ -12,6 +12,7 @@ from melding.pooling.rule import Factor, Key, PoolingRule, Power, Priors, merged
 from melding.sources.base import Marginal, Source
 
 MAX_ESTIMATED = 200  # columns in one estimated density
+SHORT_GRAPH = 8  # links
 
 
 class Role(StrEnum):
@@ -24,19 +25,34 @@ def assign_roles(graph: Graph, merit: Callable[[Source], float]) -> dict[str, Ro
     """Give each column at most one supplier. A sub-model with no merit does not supply."""
     merits = {name: merit(source) for name, source in graph.sources.items()}
 
-    def priority(name: str) -> tuple[bool, bool, bool, float, str]:
-        # Those with no exact alternative come first, then those that are dear to run again.
-        source = graph.sources[name]
-        return source.evaluable, not source.costly, source.given is None, -merits[name], name
+    rivals: dict[str, set[str]] = {name: set() for name in graph.sources if merits[name] > 0}
+    for link in graph.links:
+        able = rivals.keys() & link.submodels
+        for name in able:
+            rivals[name] |= able
 
-    roles, supplied = {}, set[int]()
-    for name in sorted(graph.sources, key=priority):
-        if merits[name] > 0 and supplied.isdisjoint(graph.columns[name]):
-            roles[name] = Role.SUPPLIER
-            supplied.update(graph.columns[name])
-        else:
-            roles[name] = Role.EVALUATED if graph.sources[name].evaluable else Role.MESSAGE
-    return {name: roles[name] for name in graph.sources}
+    def priority(name: str) -> tuple[bool, bool, bool, float, str]:
+        # Those with no exact alternative come first, then those that are dear to run again. Among
+        # equals, one that shuts out few others leaves fewer sub-models to be approximated.
+        source, worth = graph.sources[name], merits[name] / max(len(rivals[name]), 1)
+        return source.evaluable, not source.costly, source.given is None, -worth, name
+
+    roles = {n: Role.EVALUATED if s.evaluable else Role.MESSAGE for n, s in graph.sources.items()}
+    while rivals:
+        roles[best := min(rivals, key=priority)] = Role.SUPPLIER
+        settled = rivals[best] | {best}
+        rivals = {name: own - settled for name, own in rivals.items() if name not in settled}
+    return roles
+
+
+def is_better_evaluated(graph: Graph, source: Source) -> bool:
+    """Whether it is a small model inside a long graph.
+
+    Its draws would have to suit neighbours on every side, and it is cheap to evaluate.
+    """
+    long = len(graph.links) > SHORT_GRAPH and source.evaluable and source.given is None
+    inside = long and sum(source.name in link.submodels for link in graph.links) > 1
+    return inside and source.is_small()
 
 
 def posterior_key(graph: Graph, name: str) -> Key:
@@ -130,5 +146,5 @@ def _merit_unseen(graph: Graph, source: Source) -> float:
     """A supply thins out with each dimension and each other source that it must satisfy."""
     own = [link for link in graph.links if source.name in link.submodels]
     demands = sum(len(link.columns) * (len(link.submodels) - 1) for link in own)
-    useful = source.has_data or not source.evaluable
+    useful = (source.has_data or not source.evaluable) and not is_better_evaluated(graph, source)
     return 1 / demands if useful and 0 < demands <= 12 else 0.0

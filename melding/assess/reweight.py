@@ -67,7 +67,7 @@ class Anchor:
         return total
 
     def sampling_error(self, influence: Array, attached: Use | None = None) -> Budget:
-        return self._sampling.budget(influence, attached)
+        return self._sampling.budget(influence).attaching(attached, influence)
 
 
 def _constant(values: Array) -> Callable[[Array], Array]:

@@ -65,11 +65,14 @@ class NormalMixture:
 
     def distance(self, points: Array) -> Array:
         """Mahalanobis distance from the first component."""
-        return np.linalg.norm(self.whiten(points)[0], axis=1)
+        white = (points - self.means[0]) @ self.whiteners[0]
+        return np.sqrt(np.einsum("nd,nd->n", white, white))
 
     def clamp(self, points: Array, radius: float) -> tuple[Array, Array]:
         """Pull points in to that distance, and say how far beyond it each lay."""
         distance = np.maximum(self.distance(points), radius)
+        if (distance == radius).all():
+            return points, distance - radius
         pull = (1 - radius / distance)[:, None]
         return points - pull * (points - self.means[0]), distance - radius
 

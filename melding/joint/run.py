@@ -17,7 +17,7 @@ from melding.joint.roles import entrants, free_positions, joint_plan
 from melding.joint.stage import JointStage, Nuts, Target, gibbs, joint_density
 from melding.plan import Plan, Role
 from melding.pymc.compile import function, stabilised
-from melding.results.tree import to_tree
+from melding.results.tree import to_tree, unless_refused
 from melding.staged.run import Outcome, Run, Settings, relied_on
 from melding.staged.stage_one import StageOne
 from melding.staged.verdict import complaints
@@ -98,10 +98,7 @@ def joint_fit(plan: Plan, stage_one: StageOne, settings: Settings, label: str) -
         "sampler": "NUTS" if stage.is_nuts else "Metropolis-within-Gibbs",
         "stand_ins": "\n".join(stage.target.joint.notes),
     }
-    if found:
-        fit.attrs["refused"] = "\n".join(found)
-        raise UnreliableResult(f"Under {label!r}: " * bool(label) + "\n".join(found[:3]), fit)
-    return fit
+    return unless_refused(fit, found, label)
 
 
 def joint_model(plan: Plan, fitting: Callable[[], AbstractContextManager[StageOne]]) -> Any:

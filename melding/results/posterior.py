@@ -1,6 +1,7 @@
 """The draws of a run, and their errors, as labelled datasets."""
 
 from collections.abc import Iterator
+from itertools import batched
 from typing import Any
 
 import numpy as np
@@ -12,10 +13,11 @@ from melding.graph import Graph
 from melding.plates.members import Member, stacked
 from melding.quantities import Layout
 from melding.sources.base import Variables
-from melding.staged.error import Use
+from melding.staged.error import Budget, Use
 from melding.staged.run import Outcome, Settings
 
 ATTACHED = "attached from nearby stage-one draws"
+SLAB = 256  # columns whose errors are found at once
 
 
 def shared_variables(graph: Graph, points: Array) -> Variables:
@@ -45,12 +47,15 @@ def posterior_and_error(outcome: Outcome, settings: Settings) -> tuple[xr.Datase
     axes = Axes({name for _, name, _ in named})
     posterior: dict[str, tuple[Any, ...]] = {}
     errors = {}
+    scalars = _scalar_budgets(outcome, {name: values for _, name, (_, values) in named})
     for owner, name, (layout, values) in named:
         dims = axes.add(owner, name, layout)
         posterior[name] = ("chain", "draw", *dims), values[rows]
-        if values.dtype.kind in "fiub":
+        if _is_numeric(values):
             inherited = stage.stage_one.fit(owner).inherited if owner in stage.graph.sources else 0
-            error = _error(outcome, values, uses.get(owner), rows.size, inherited)
+            error = _error(
+                outcome, values, uses.get(owner), rows.size, inherited, scalars.get(name)
+            )
             for member in _members(stage.graph, owner):
                 if member.name in uses:
                     own = np.moveaxis(error, axis := layout.dims.index(member.plate), 0)
@@ -79,13 +84,33 @@ def _own_variables(outcome: Outcome) -> dict[str, Variables]:
     return found
 
 
+def _scalar_budgets(outcome: Outcome, variables: dict[str, Array]) -> dict[str, Budget]:
+    """All in one pass over the errors, which in a long graph are large."""
+    names = [n for n, values in variables.items() if values.ndim == 1 and _is_numeric(values)]
+    budgets: dict[str, Budget] = {}
+    for part in batched(names, SLAB):
+        budget = outcome.errors.budget(np.column_stack([variables[n] for n in part]).astype(float))
+        budgets |= {name: budget[column : column + 1] for column, name in enumerate(part)}
+    return budgets
+
+
+def _is_numeric(values: Array) -> bool:
+    return values.dtype.kind in "fiub"
+
+
 def _error(
-    outcome: Outcome, values: Array, use: Use | None, returned: int, inherited: float = 0
+    outcome: Outcome,
+    values: Array,
+    use: Use | None,
+    returned: int,
+    inherited: float = 0,
+    known: Budget | None = None,
 ) -> Array:
+    budgets = ((known or outcome.errors.budget(p)).attaching(use, p) for p in _slabs(values))
     variances = [
         # Returning fewer draws than were stored adds the noise of choosing them.
         budget.total + budget.variance * (1 / returned - 1 / len(values) + inherited)
-        for budget in (outcome.errors.budget(part, use) for part in _slabs(values))
+        for budget in budgets
     ]
     return np.sqrt(np.concatenate(variances)).reshape(values.shape[1:])
 
@@ -98,8 +123,8 @@ def returned_rows(stored: int, settings: Settings) -> Array:
 
 def _slabs(values: Array) -> Iterator[Array]:
     flat = values.reshape(len(values), -1)
-    for start in range(0, max(flat.shape[1], 1), 256):
-        yield flat[:, start : start + 256].astype(float)
+    for start in range(0, max(flat.shape[1], 1), SLAB):
+        yield flat[:, start : start + SLAB].astype(float)
 
 
 class Axes:

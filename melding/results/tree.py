@@ -11,7 +11,7 @@ from melding.arrays import resample
 from melding.errors import UnreliableResult
 from melding.plan import Role
 from melding.results.pooled_prior import pooled_prior
-from melding.results.posterior import posterior_and_error
+from melding.results.posterior import ATTACHED, posterior_and_error
 from melding.sources.melded import FORMAT_VERSION
 from melding.staged import checks
 from melding.staged.attach import attachment_error
@@ -24,7 +24,11 @@ KEPT_SOURCE_DRAWS = 1000
 def finished_fit(run: Run, label: str = "") -> xr.DataTree:
     outcome = run.finish()
     found = complaints(outcome)
-    fit = to_tree(outcome, run.settings, run.repairs, refused=bool(found))
+    return unless_refused(to_tree(outcome, run.settings, run.repairs, bool(found)), found, label)
+
+
+def unless_refused(fit: xr.DataTree, found: list[str], label: str) -> xr.DataTree:
+    """``found`` holds the complaints against the fit."""
     if found:
         fit.attrs["refused"] = "\n".join(found)
         raise UnreliableResult(f"Under {label!r}: " * bool(label) + "\n".join(found[:3]), fit)
@@ -41,7 +45,7 @@ def to_tree(outcome: Outcome, settings: Settings, repairs: list[str], refused: b
     for name in stage.plan.named(Role.MESSAGE):
         for variable in posterior.data_vars.values():
             if str(variable.name).startswith(f"{name}::"):
-                variable.attrs["approximate"] = "attached from nearby stage-one draws"
+                variable.attrs["approximate"] = ATTACHED
     groups = {
         "posterior": posterior,
         "mcse_mean": error,

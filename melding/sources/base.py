@@ -23,6 +23,8 @@ from melding.support import Support
 type Variables = dict[str, tuple[Layout, Array]]
 """Named variables, each with its values shaped (draw, ...)."""
 
+SMALL = 20  # parameters
+
 
 @dataclass(frozen=True, eq=False)
 class Draws:
@@ -189,6 +191,10 @@ class Source(ABC):
     def density(self, prior: bool = False) -> StateDensity:
         """Its joint density, or its prior with all the data left out."""
         raise NotImplementedError
+
+    def is_small(self, prior: bool = False) -> bool:
+        """Whether its density is cheap enough to run again freely. It must be tiltable."""
+        return not self.costly and self.density(prior).size <= SMALL
 
     def identity(self) -> str:
         """Whatever decides its draws but does not show in its density, such as a fitter."""

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from melding import convergence
 from melding.arrays import Array
 from melding.errors import SpecificationError
 from melding.kernels import CHAINS, Population, Sampler, Term, free_moves
@@ -68,7 +67,8 @@ def explore_if_easy(
     sampler.warm_up(chains, branch=True, longest=32 if rough else 64)
     if sampler.walkers > 1:
         sampler.draw_until(-(-max(size, EASY_DRAWS) // chains), worth=0.25, most_thin=2)
-        mixed = efficiency(sampler.states) > 0.15 and convergence.r_hat(sampler.states).max() < 1.02
+        spreads = np.abs(sampler.states - np.median(sampler.states, axis=(0, 1)))
+        mixed = min(efficiency(sampler.states), efficiency(spreads)) > 0.15
         if mixed and sampler.divergent <= EASY_DIVERGENT:
             return sampler.states, sampler.divergent
     if not rough:

@@ -66,7 +66,7 @@ def nearby(
     own = own @ axes + 1e-3 * rng.standard_normal((len(own), axes.shape[1]))
     target = target @ axes + 1e-3 * rng.standard_normal((len(target), axes.shape[1]))
     count = int(np.clip(np.sqrt(len(own)), 2, 32))
-    near = candidates[KDTree(own, 32, balanced_tree=False).query(target, count, eps=1)[1]]
+    near = candidates[KDTree(own, 32, balanced_tree=False).query(target, count, 1, workers=2)[1]]
     # A tilt depends on the shared columns alone, so it does not bear on this choice.
     log_weight = draws.log_weight[near] * (draws.base is None)
     index = near[np.arange(len(near)), (log_weight + rng.gumbel(size=near.shape)).argmax(axis=1)]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -32,6 +32,18 @@ class Budget:
     def total(self) -> Array:
         return self.stage_two + self.stage_one
 
+    def attaching(self, use: Use | None, values: Array) -> Budget:
+        """With the error of taking these variables from a message's draws."""
+        if use is None:
+            return self
+        with np.errstate(all="ignore"):
+            added = self.earlier.get(use.key, 0) + use.variance(values - values.mean(axis=0))
+        return replace(self, earlier=self.earlier | {use.key: added})
+
+    def __getitem__(self, columns: slice) -> Budget:
+        earlier = {key: part[columns] for key, part in self.earlier.items()}
+        return Budget(self.variance[columns], self.stage_two[columns], earlier)
+
     def ess(self, error: Array) -> Array:
         with np.errstate(all="ignore"):
             return np.where(error > 0, self.variance / error, np.inf)
@@ -43,6 +55,15 @@ class Use(NamedTuple):
     key: Key
     first: sparse.csr_array
     second: sparse.csr_array
+
+    def variance(self, centred: Array) -> Array:
+        """A block of stage-one draws moves a mean by the deviations of the draws that hold it.
+
+        Multiplying two independent halves of stage two leaves out stage two's own noise.
+        """
+        blocks = self.first.shape[0]
+        product = ((self.first @ centred) * (self.second @ centred)).sum(axis=0)
+        return product * blocks / (blocks - 1)
 
 
 class ErrorModel:
@@ -70,8 +91,8 @@ class ErrorModel:
         first, second = _block_means(draws.blocks[index], draws.blocks[-1] + 1)
         return Use(self.stage_one.key(submodel), first, second)
 
-    def budget(self, values: Array, attached: Use | None = None) -> Budget:
-        """``values`` is (draw, column). ``attached`` is for variables taken from a message."""
+    def budget(self, values: Array) -> Budget:
+        """``values`` is (draw, column)."""
         with np.errstate(all="ignore"):
             centred = values - values.mean(axis=0)
             chain_means = centred.reshape(self.chains, -1, values.shape[1]).mean(axis=1)
@@ -80,12 +101,8 @@ class ErrorModel:
             for key, change in [*self.changes.items(), *self.inherited.items()]:
                 effects = change @ centred / len(values)
                 earlier[key] = earlier.get(key, 0) + (effects**2).sum(axis=0)
-            # A block of stage-one draws moves a mean by the deviations of the draws that hold it.
-            # Multiplying two independent halves of stage two leaves out stage two's own noise.
-            for key, first, second in self.uses + [attached] if attached else self.uses:
-                blocks = first.shape[0]
-                product = ((first @ centred) * (second @ centred)).sum(axis=0)
-                earlier[key] = earlier.get(key, 0) + product * blocks / (blocks - 1)
+            for use in self.uses:
+                earlier[use.key] = earlier.get(use.key, 0) + use.variance(centred)
             stage_two = chain_means.var(axis=0, ddof=1) / self.chains
             return Budget((centred**2).mean(axis=0), stage_two, earlier)
 

@@ -11,7 +11,7 @@ import numpy as np
 from melding import convergence, progress
 from melding.arrays import Array
 from melding.kernels import CHAINS
-from melding.plan import Plan, Role, assign_roles
+from melding.plan import Plan, Role, assign_roles, is_better_evaluated
 from melding.pooling.rule import Key
 from melding.sources.base import Source
 from melding.staged import checks
@@ -99,6 +99,8 @@ class Outcome:
             short = growable > patience * room
             if not short.any():
                 continue
+            # Errors are measured with noise, so near misses would each cost a round of their own.
+            short = growable > 0.7 * room
             # Stage two's own error varies from run to run, so leave it room.
             room = np.minimum(room, np.maximum(0.5 * allowed, stuck / 4))
             for key, factor in _allocate(shares, 0.75 * room, short).items():
@@ -177,6 +179,8 @@ class Run:
         if graph.is_mixed_member(source.name) and source.name not in self.barred:
             return max(draws.effective(draws.weights), 1.0)
         if source.name in self.barred or (source.evaluable and not source.has_data):
+            return 0.0
+        if is_better_evaluated(graph, source):
             return 0.0
         support, region = graph.support[columns], self.region[:, columns]
         weights = weights_towards(support, draws.shared, draws.log_weight, region)
@@ -270,7 +274,7 @@ class Run:
             if len(history) > 3 and history[-1] > 0.7 * history[-4]:
                 break  # The chains are stuck apart, and running on does not help.
             progress.mover()(0.3 + 0.7 / history[-1])
-            for _ in range(1 + (history[-1] > 2.5)):
+            for _ in range(1 + (history[-1] > 1.9)):
                 sampler.lengthen()
             outcome = Outcome(stage)
             history.append(outcome.stage_two_shortfall())

@@ -32,7 +32,7 @@ MOST_DRAWS = 500_000
 MOST_PRIOR_DRAWS = 2_000_000
 MOST_VALUES = 40_000_000  # held for one sub-model
 MOST_TILTS = 5
-SMALL = 20  # parameters, few enough that a tilted refit is quick
+MOST_BRIEF = 20  # columns, few enough for a brief fit to show their spread
 RETRY_DIVERGENT = 0.01
 
 type Estimators = Estimator | Mapping[str, Estimator] | None
@@ -61,7 +61,7 @@ class StageOne:
             else:
                 self.draws[self.key(name)] = source.given
                 self._given.add(self.key(name))
-        self._brief = {k for k in missing if k.submodel in brief and len(k.columns) <= SMALL}
+        self._brief = {k for k in missing if k.submodel in brief and len(k.columns) <= MOST_BRIEF}
         sizes = {key: BRIEF_DRAWS if key in self._brief else FIRST_DRAWS for key in missing}
         self._run({key: self._fresh(key, CHAINS * size) for key, size in sizes.items()})
         self._brief = {key for key in self._brief if len(self.draws[key]) < CHAINS * FIRST_DRAWS}
@@ -167,8 +167,7 @@ class StageOne:
         return not self.is_fixed(key) and draws.base is None and 3 * len(draws) < self._most(key)
 
     def _is_small(self, key: Key) -> bool:
-        source = self._source(key)
-        return not source.costly and source.density(not key.posterior).size <= SMALL
+        return self._source(key).is_small(not key.posterior)
 
     def grows_cheaply(self, key: Key) -> bool:
         """Whether a few times more draws would cost less than a tilted refit."""

@@ -10,7 +10,7 @@ import numpy as np
 
 from melding.arrays import Array
 from melding.kernels import Term
-from melding.pooling.rule import Factor, Key, factor_columns
+from melding.pooling.rule import Factor, Key, Power, factor_columns
 from melding.sources.base import Marginal, StateDensity
 from melding.support import Support
 
@@ -43,12 +43,16 @@ class BoundFactor:
         for row, (marginal, places) in enumerate(zip(self.marginals, self.places, strict=True)):
             if marginal.errors is not None:
                 with np.errstate(all="ignore"):
-                    centre = self.log_marginals(values)
-                    nudged = centre + 1e-5 * (np.arange(len(centre)) == row)[:, None]
-                    slope = (self.factor.combine(nudged) - self.factor.combine(centre)) / 1e-5
-                    change = slope * marginal.errors(values[:, places])
+                    change = self._slope(values, row) * marginal.errors(values[:, places])
                 changes[self.factor.keys[row]] = np.nan_to_num(change).clip(-1e3, 1e3)
         return changes
+
+    def _slope(self, values: Array, row: int) -> Array | float:
+        if isinstance(self.factor, Power):
+            return self.factor.exponent
+        centre = self.log_marginals(values)
+        nudged = centre + 1e-5 * (np.arange(len(centre)) == row)[:, None]
+        return (self.factor.combine(nudged) - self.factor.combine(centre)) / 1e-5
 
 
 def support_term(columns: Array, support: Support) -> Term:
