@@ -26,7 +26,9 @@ bench: .venv/has-bench
 	$(PYTHON) -m benchmarks.scaling
 	$(PYTHON) -m benchmarks.read_draws
 	$(PYTHON) -m benchmarks.branching
-	$(PYTHON) -m benchmarks.renewal
+	$(PYTHON) -m benchmarks.renewal --days 90
+	$(PYTHON) -m benchmarks.renewal --days 365
+	$(PYTHON) -m benchmarks.renewal --scaling
 	$(PYTHON) -m benchmarks.simulators
 
 studies: .venv/has-dev

@@ -5,6 +5,7 @@ Run from the checkout's root: python -m benchmarks.flu [NAME ...] [--shared FOLD
 
 import tempfile
 import time
+from functools import lru_cache
 from pathlib import Path
 from unittest import mock
 
@@ -17,8 +18,8 @@ from benchmarks import flu_peers
 from benchmarks.harness import QUIET, in_new_processes, main, timed
 from melding import Meld, Submodel, pooling
 from melding.results.tree import finished_fit
+from melding.staged.outcome import Outcome
 from melding.staged.overlap import first_region
-from melding.staged.run import Outcome
 from melding.staged.stage_two import StageTwo
 from submodels import flu
 
@@ -52,10 +53,20 @@ def _compare(table):
     return ends, melding.summary(fits, "admissions")
 
 
+@lru_cache
+def _our_five(data):
+    return in_new_processes(_compare, weekly(data))
+
+
+@lru_cache
+def _their_five(data, form):
+    """The first of them is under the product of experts."""
+    return in_new_processes(flu_peers.fit_jointly, weekly(data), form)
+
+
 def poolings(data):
     """One pooling and five, and the same five as joint models."""
-    table = weekly(data)
-    ours = in_new_processes(_compare, table)
+    table, ours = weekly(data), _our_five(data)
     jags, seconds = timed(lambda: flu_peers.icu_in_jags(table))
     jags_rate = melding.summary(jags)["ess"].iloc[0] / seconds
     print(f"JAGS, the ICU model alone: {jags_rate:.1f} effective draws/s")
@@ -66,9 +77,8 @@ def poolings(data):
             f"{ends[-1] / ends[0]:.2f}; {rate:.0f} effective draws/s, {rate / jags_rate:.1f} x JAGS"
         )
     for form in flu_peers.FORMS:
-        theirs = in_new_processes(flu_peers.fit_jointly, table, form, list(flu_peers.POWERS))
-        for cache, (ends, found), (seconds, means) in zip(
-            ["cold", "warm"], ours, theirs, strict=True
+        for cache, (ends, found), ((*_, seconds), means) in zip(
+            ["cold", "warm"], ours, _their_five(data, form), strict=True
         ):
             gaps = [(means[n] - found.loc[n, "mean"]) / found.loc[n, "sd"] for n in means]
             print(
@@ -92,28 +102,30 @@ def existing(data):
     """Add severity to a fit that exists, or refit the joint model. Neither needs a marginal."""
     table = weekly(data)
     compiled = nutpie.compile_pymc_model(flu.icu_model(table))
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder, "icu.nc")
-        fit = nutpie.sample(compiled, draws=4000, chains=4, seed=1, progress_bar=False)
-        fit["posterior"].to_dataset().drop_attrs().to_netcdf(path, group="posterior")
-        ours = in_new_processes(_add_severity, table, path)
-    for form in flu_peers.FORMS:
-        theirs = in_new_processes(flu_peers.fit_jointly, table, form, ["product"])
-        for cache, (seconds, ess), (refit, _) in zip(["cold", "warm"], ours, theirs, strict=True):
-            print(
-                f"{cache}: adding severity {seconds:.1f} s ({ess:.0f} effective draws), a {form} "
-                f"refit {refit:.1f} s, ratio {refit / seconds:.1f}"
-            )
+    for draws in (16_000, 80_000):
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "icu.nc")
+            fit = nutpie.sample(compiled, draws=draws // 4, chains=4, seed=1, progress_bar=False)
+            fit["posterior"].to_dataset().drop_attrs().to_netcdf(path, group="posterior")
+            ours = in_new_processes(_add_severity, table, path)
+        for form in flu_peers.FORMS:
+            for cache, (seconds, ess), ((refit, *_), _) in zip(
+                ["cold", "warm"], ours, _their_five(data, form), strict=True
+            ):
+                print(
+                    f"{cache}: adding severity to {draws:,} draws {seconds:.1f} s ({ess:.0f} "
+                    f"effective), a {form} refit {refit:.1f} s, ratio {refit / seconds:.1f}"
+                )
 
 
 def sweep(data):
-    one, swept = (in_new_processes(_call, weekly(data), name) for name in ("sample", "sweep"))
-    for cache, first, second in zip(["cold", "warm"], one, swept, strict=True):
-        print(f"{cache}: one run {first:.1f} s, a sweep {second:.1f} s, ratio {second / first:.2f}")
+    swept = in_new_processes(_sweep, weekly(data))
+    for cache, ((one, *_), _), whole in zip(["cold", "warm"], _our_five(data), swept, strict=True):
+        print(f"{cache}: one run {one:.1f} s, a sweep {whole:.1f} s, ratio {whole / one:.2f}")
 
 
-def _call(table, method):
-    return timed(lambda: getattr(meld_of(table), method)(**QUIET))[1]
+def _sweep(table):
+    return timed(lambda: meld_of(table).sweep(**QUIET))[1]
 
 
 def update(data):

@@ -89,12 +89,12 @@ def marginals(pilot, rng):
     return np.array(rows)
 
 
-def fit_jointly(table, form, poolings):
-    """Seconds, with the draws after tuning rescaled to 2,500 effective ones, and the means."""
-    began, rescaled, means = time.perf_counter(), 0.0, {}
+def fit_jointly(table, form):
+    """Seconds to the end of each pooling, with its draws rescaled to 2,500 effective; the means."""
+    began, rescaled, ends, means = time.perf_counter(), 0.0, [], {}
     compiled, estimated = joint(FORMS[form](table)), np.zeros((2, 6))
     tune, draws = 400, 4000 if form == "whitened" else 1200
-    for name in poolings:
+    for name in POWERS:
         model = compiled.with_data(marginals=estimated, powers=np.array(POWERS[name], float))
         start = time.perf_counter()
         fit = nutpie.sample(model, draws=draws, tune=tune, chains=2, seed=1, progress_bar=False)
@@ -103,9 +103,10 @@ def fit_jointly(table, form, poolings):
         rescaled += drawing * (WANTED_ESS / ess - 1)
         admissions = fit.posterior["admissions"].values
         means[name] = admissions.mean(axis=(0, 1))
-        if len(means) == 1 < len(poolings):
+        ends.append(time.perf_counter() - began + rescaled)
+        if len(means) == 1:
             estimated = marginals(admissions, np.random.default_rng(1))
-    return time.perf_counter() - began + rescaled, means
+    return ends, means
 
 
 ICU_IN_JAGS = """

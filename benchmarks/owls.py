@@ -22,9 +22,18 @@ def _measure(sample, tables):
     return seconds, table
 
 
-def rates(data):
+def small(data):
     names = "yearly", "m_array"
-    tables = [pd.read_csv(data / f"owls/{n}.csv") for n in names] if data else owls.simulate(1)
+    _rates([pd.read_csv(data / f"owls/{n}.csv") for n in names] if data else owls.simulate(1))
+
+
+def large(_):
+    """Three times the years, always simulated."""
+    _rates(owls.simulate(1, n_years=78))
+
+
+def _rates(tables):
+    print(f"{len(tables[0])} years")
     runs = {
         sample.__name__: in_new_processes(_measure, sample, tables)
         for sample in (staged, owl_peers.in_jags, owl_peers.in_nutpie)
@@ -42,4 +51,4 @@ def rates(data):
 
 
 if __name__ == "__main__":
-    main(__doc__, [rates])
+    main(__doc__, [small, large])

@@ -1,4 +1,4 @@
-"""The options, table and plot that the case studies from the melding papers have in common."""
+"""The options, table and plot that the case studies have in common."""
 
 import argparse
 import sys

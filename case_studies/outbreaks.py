@@ -6,12 +6,10 @@ The R package EpiEstim holds these for Baltimore in 1918 (Frost and Sydenstricke
 SARS in Hong Kong in 2003 (Cori et al., 2009).
 """
 
-import argparse
-from pathlib import Path
-
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
+from common import run, start
 
 from submodels import renewal
 
@@ -50,14 +48,10 @@ def weekly_comparison(fit, windows):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path)
-    parser.add_argument("--output", type=Path, default=Path("results/outbreaks"))
-    options = parser.parse_args()
-    options.output.mkdir(parents=True, exist_ok=True)
+    options = start(__doc__, "outbreaks")
     for name, cases, interval, windows in real(options.data) if options.data else simulated():
         model = renewal.Renewal(renewal.Counts(cases), interval)
-        fit = model.fit(random_seed=1)
+        fit = model.fit(random_seed=options.seed)
         windows = window_estimate(cases, interval) if windows is None else windows
         table = weekly_comparison(fit, windows)
         table.to_csv(options.output / f"{name}_weekly_r.csv")
@@ -71,7 +65,7 @@ def main():
         print(table[::7].round(2).to_string())
 
         figure, (top, bottom) = plt.subplots(2, sharex=True, figsize=(8, 5), layout="constrained")
-        renewal.plot_forecast(model.forecast(fit, 14, random_seed=1), ax=top)
+        renewal.plot_forecast(model.forecast(fit, 14, random_seed=options.seed), ax=top)
         renewal.plot_reproduction(fit, bottom, label="renewal model")
         bottom.plot(table.index - 3, table.epiestim, "k", linewidth=0.8, label="EpiEstim, mid-week")
         bottom.legend(frameon=False)
@@ -80,4 +74,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

@@ -5,13 +5,11 @@ with plugging in medians. By default the 37 patients are SIMULATED, with an asso
 `--data FOLDER` reads patients.csv, readings.csv and balances.csv: see submodels.respiratory.
 """
 
-import argparse
-from pathlib import Path
-
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import pymc as pm
+from common import read_table, run, start
 
 import melding
 from melding import pooling
@@ -48,20 +46,15 @@ def plot(draws, path, title):
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--data", type=Path)
-    parser.add_argument("--output", type=Path, default=Path("results/respiratory"))
-    options = parser.parse_args()
-    options.output.mkdir(parents=True, exist_ok=True)
+    options = start(__doc__, "respiratory")
     if options.data:
         names = "patients", "readings", "balances"
-        tables = [pd.read_csv(options.data / f"{name}.csv") for name in names]
+        tables = [read_table(options.data, f"{name}.csv") for name in names]
     else:
         tables = respiratory.simulate(37, seed=1)
     title = f"{len(tables[0])} {'' if options.data else 'SIMULATED '}patients"
-    fits = melding.Meld(respiratory.chain(*tables)).compare(POOLINGS, random_seed=1)
+    fits = melding.Meld(respiratory.chain(*tables)).compare(POOLINGS, random_seed=options.seed)
 
-    print(title)
     draws = {}
     for label, fit in fits.items():
         table = melding.summary(fit)
@@ -83,4 +76,4 @@ def main():
 
 
 if __name__ == "__main__":
-    main()
+    run(main)

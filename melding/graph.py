@@ -13,12 +13,19 @@ import numpy as np
 from melding.arrays import Array
 from melding.errors import SpecificationError
 from melding.plates.members import Member
-from melding.quantities import Layout, Quantity, columns_of, consecutive, split_index, unknown_name
+from melding.quantities import (
+    Layout,
+    Quantity,
+    check_size,
+    columns_of,
+    consecutive,
+    split_index,
+    unknown_name,
+)
 from melding.sources.base import Source
 from melding.support import Support
 
 MAX_SUBMODELS = 1000
-MAX_COLUMNS = 2000
 
 
 @dataclass(frozen=True)
@@ -46,11 +53,7 @@ class Graph:
             if not _is_element(name, holders)
         }
         sizes = [layout.size for layout in self.layouts.values()]
-        if sum(sizes) > MAX_COLUMNS:
-            raise SpecificationError(
-                f"The sub-models share {sum(sizes):,} values, past the limit of {MAX_COLUMNS:,}. "
-                "Share a summary of the largest quantity."
-            )
+        check_size("The sub-models share", sum(sizes))
         self.quantities = dict(zip(self.layouts, consecutive(sizes), strict=True))
         self.column_names = [e for n, lay in self.layouts.items() for e in lay.element_names(n)]
         self.columns: dict[str, Array] = {}

@@ -21,6 +21,9 @@ type Shared = str | Sequence[str] | Mapping[str, Local]
 type Bounds = tuple[Any, Any]
 type Supports = Mapping[str, Bounds] | Bounds | None
 
+MAX_COLUMNS = 2000
+MAX_SHARED_VALUES = 200_000_000  # columns times draws
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -170,3 +173,16 @@ def parse_bounds(context: str, bounds: Bounds, shape: tuple[int, ...]) -> Suppor
 def _some(names: Sequence[str], most: int = 12) -> str:
     shown = ", ".join(map(repr, names[:most]))
     return shown + (f" and {len(names) - most} more" if len(names) > most else "")
+
+
+def check_size(context: str, columns: int, draws: int = 1) -> None:
+    if columns > MAX_COLUMNS:
+        raise SpecificationError(
+            f"{context} {columns:,} values, past the limit of {MAX_COLUMNS:,}. Share a summary of "
+            "the largest quantity."
+        )
+    if columns * draws > MAX_SHARED_VALUES:
+        raise SpecificationError(
+            f"{context} {draws:,} draws of {columns:,} values, past the limit of "
+            f"{MAX_SHARED_VALUES:,} in all. Thin the draws."
+        )

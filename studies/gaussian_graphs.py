@@ -15,10 +15,15 @@ from melding import Meld, Submodel, UnreliableResult, pooling
 from tests import gaussian
 
 
+def _both_kinds(parts, rng):
+    """All as PyMC models, and then as draws but for every fifth."""
+    yield "models", [part.live() for part in parts]
+    yield "mixed", [part.live() if i % 5 == 4 else part.draws(rng) for i, part in enumerate(parts)]
+
+
 def chain(rng):
-    """Twenty in a row with dependent priors, under each rule. Every fifth is a PyMC model."""
+    """Twenty in a row with dependent priors, under each rule."""
     parts = gaussian.chain(20, rng)
-    meld = Meld([part.live() if i % 5 == 4 else part.draws(rng) for i, part in enumerate(parts)])
     rules = {
         "logarithmic": pooling.Logarithmic(),
         "product": pooling.ProductOfExperts(),
@@ -26,8 +31,10 @@ def chain(rng):
         "dictatorial": pooling.Dictatorial({f"x{i}": f"m{i // 2 * 2 + 1}" for i in range(19)}),
         "partial": pooling.Dictatorial("m9", rest=pooling.Logarithmic()),
     }
-    for label, rule in rules.items():
-        yield label, meld, rule, gaussian.exact(parts, rule)
+    for kind, submodels in _both_kinds(parts, rng):
+        meld = Meld(submodels)
+        for label, rule in rules.items():
+            yield f"{kind}, {label}", meld, rule, gaussian.exact(parts, rule)
 
 
 def graphs(rng):
@@ -48,7 +55,7 @@ def apart(rng):
 
 
 def hierarchy(rng, count=50):
-    """Fifty studies under one hierarchical prior. Every fifth is a PyMC model; the rest, draws."""
+    """Fifty studies under one hierarchical prior."""
     noise = rng.uniform(0.5, 1.5, count)
     y = rng.normal(0.5, np.hypot(1, noise))
     with pm.Model() as model:
@@ -56,15 +63,14 @@ def hierarchy(rng, count=50):
     studies = [
         gaussian.Gaussian(f"s{i}", [f"theta[{i}]"], 0, 9, y[i], noise[i]) for i in range(count)
     ]
-    submodels = [Submodel.from_pymc("population", model, ["theta"])]
-    for i, study in enumerate(studies):
-        submodels.append(study.draws(rng) if i % 5 else study.live())
+    population = Submodel.from_pymc("population", model, ["theta"])
     prior = 4 + np.diag([0.0] + [1.0] * count)
     covariance = np.linalg.inv(np.linalg.inv(prior) + np.diag([0, *noise**-2]))
     labels = ["population::mu", *(f"theta[{i}]" for i in range(count))]
     moments = zip(covariance @ [0, *y / noise**2], np.diag(covariance) ** 0.5, strict=True)
-    rule = pooling.Dictatorial("population")
-    yield "50 studies", Meld(submodels, rule), rule, dict(zip(labels, moments, strict=True))
+    rule, truth = pooling.Dictatorial("population"), dict(zip(labels, moments, strict=True))
+    for kind, submodels in _both_kinds(studies, rng):
+        yield f"50 studies, {kind}", Meld([population, *submodels], rule), rule, truth
 
 
 def kinks(rng):

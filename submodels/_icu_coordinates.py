@@ -52,7 +52,7 @@ UNSPLIT = linalg.inv(np.vstack([np.eye(N_WEEKS)[:, _WEEK], _BRIDGES]))
 LOG_DET_SPLIT = -np.linalg.slogdet(UNSPLIT)[1]
 
 
-@register_jitable
+@register_jitable(fastmath=False)
 def conditional(terms: Any, step_sd: Any, exit_change: Any) -> tuple:
     """The softplus's sharpness, and the mean and precision along a basis vector.
 
@@ -66,11 +66,12 @@ def conditional(terms: Any, step_sd: Any, exit_change: Any) -> tuple:
 
 
 @compiled
-def _dot(first: np.ndarray, second: np.ndarray) -> float:
-    total = 0.0
-    for i in range(len(first)):
-        total += first[i] * second[i]
-    return total
+def _add_product(total: np.ndarray, weights: np.ndarray, rows: np.ndarray, scale: float) -> None:
+    """Add scale * weights @ rows. By rows it vectorises with no sum reordered."""
+    for row in range(len(rows)):
+        weight = scale * weights[row]
+        for column in range(rows.shape[1]):
+            total[column] += weight * rows[row, column]
 
 
 @compiled
@@ -102,10 +103,10 @@ def _one_age(x: np.ndarray, data: np.ndarray, out: np.ndarray, pulled: np.ndarra
         log_signal = np.log(signal / sharpness)
         levels[week] = data[week * width + 6] + log_signal
         log_jacobian += sharpness * inner[week] - signal - log_signal
-    bridges = x[N_WEEKS:]
+    _add_product(bridge, x[N_WEEKS:], _BRIDGES, 1.0)
+    _add_product(walk, levels, SMOOTH, 1.0)
     for day in range(N_DAYS):
-        bridge[day] = _dot(_BRIDGES_BY_DAY[day], bridges)
-        walk[day] = _dot(_SMOOTH_BY_DAY[day], levels) + step_sd * bridge[day]
+        walk[day] += step_sd * bridge[day]
         mass[day] = np.exp(walk[day]) * data[N_WEEKS * width + day]
         totals[_WEEK[day]] += mass[day]
     # Shifting whole weeks onto their levels is a shear, so it adds nothing to the Jacobian.
@@ -129,10 +130,10 @@ def _one_age(x: np.ndarray, data: np.ndarray, out: np.ndarray, pulled: np.ndarra
     for day in range(N_DAYS):
         d_walk[day] -= d_levels[_WEEK[day]] * mass[day] / totals[_WEEK[day]]
         d_step += d_walk[day] * bridge[day]
-    for k in range(N_BRIDGES):
-        out[N_WEEKS + k] = step_sd * _dot(_BRIDGES[k], d_walk)
+    _add_product(out[N_WEEKS:], d_walk, _BRIDGES_BY_DAY, step_sd)
+    _add_product(d_levels, d_walk, _SMOOTH_BY_DAY, 1.0)
     for week in range(N_WEEKS):
-        d_log = d_levels[week] + _dot(SMOOTH[week], d_walk) - d_jacobian
+        d_log = d_levels[week] - d_jacobian
         linear = sharpness * inner[week]
         signal = _softplus(linear)
         d_linear = (d_log / signal - d_jacobian) * np.exp(linear - signal) + d_jacobian
@@ -141,7 +142,9 @@ def _one_age(x: np.ndarray, data: np.ndarray, out: np.ndarray, pulled: np.ndarra
     for k in range(N_WEEKS):
         row = data[k * width :]
         _, mean, precision = conditional(row, step_sd, x[N_DAYS + 1])
-        d_weight = _dot(d_inner, row[7:])
+        d_weight = 0.0
+        for week in range(N_WEEKS):
+            d_weight += d_inner[week] * row[7 + week]
         out[k] = d_weight / np.sqrt(precision)
         d_precision = -(d_weight * mean + (out[k] * x[k] + d_jacobian) / 2) / precision
         d_step -= 2 * (d_precision * row[1] + d_weight / precision * row[3]) / step_sd**3

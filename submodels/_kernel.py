@@ -20,7 +20,8 @@ from pytensor.tensor import TensorVariable
 from pytensor.tensor.blockwise import vectorize_node_fallback
 from pytensor.tensor.rewriting.basic import register_canonicalize
 
-compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"})
+# With fast math, a kernel would round differently when fresh than when loaded from the cache.
+compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath=False)
 
 
 def apply_kernel(

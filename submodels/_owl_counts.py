@@ -5,16 +5,18 @@ The compiled parts allocate nothing, which halves the time that Numba takes over
 
 import math
 
+import numba
 import numpy as np
 from numba.extending import register_jitable
 
-from ._kernel import compiled
 from ._owl_population import FIRST_YEAR_MASS, score
 
 # A year's sum leaves out the sizes under which its count is e^30 times less likely than at best.
 _LOG_BAND = 30.0
 _LEAST_CHANCE = 1e-18  # of one owl's largest brood in the sum
 _PADDING = 8
+
+_compiled = numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
 
 
 @register_jitable
@@ -38,7 +40,7 @@ def counts_log_mass(
             )
 
 
-@compiled
+@_compiled
 def _count_masses(counts: np.ndarray, masses: np.ndarray, bands: np.ndarray) -> int:
     """Poisson(count | N) by year and N, in each year's band of N. Returns the largest N of all."""
     largest = 0
@@ -57,7 +59,7 @@ def _count_masses(counts: np.ndarray, masses: np.ndarray, bands: np.ndarray) -> 
     return largest
 
 
-@compiled
+@_compiled
 def _add_rows(total: np.ndarray, rows: np.ndarray, stride: int, weights: np.ndarray) -> None:
     """Add weights[j] * rows[j * stride + m] to each total[m]. Four at a time saves most stores."""
     for j in range(0, len(weights) - 3, 4):
@@ -70,7 +72,7 @@ def _add_rows(total: np.ndarray, rows: np.ndarray, stride: int, weights: np.ndar
             )
 
 
-@compiled
+@_compiled
 def _transitions(recruitment: float, survival: float, moves: np.ndarray, one: np.ndarray) -> None:
     """Row n of ``moves`` is as many zeros as there are sizes, then the chance of each after n.
 
@@ -90,7 +92,7 @@ def _transitions(recruitment: float, survival: float, moves: np.ndarray, one: np
         _add_rows(row, moves[start - 2 * size - terms + 1 :], np.int64(1), one[size - terms :])
 
 
-@compiled
+@_compiled
 def _forward(
     moves: np.ndarray,
     masses: np.ndarray,
@@ -120,7 +122,7 @@ def _forward(
     return value
 
 
-@compiled
+@_compiled
 def _backward(
     recruitment: float,
     survival: float,

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 from typing import Any
 
-import numba
 import numpy as np
 import pandas as pd
 import pymc as pm
@@ -16,7 +15,7 @@ from pytensor.tensor import TensorVariable
 
 import melding
 
-from ._kernel import apply_kernel
+from ._kernel import apply_kernel, compiled
 from ._tables import read_counts
 
 FIRST_YEAR, CENSUS_YEAR = 1848, 1993
@@ -94,7 +93,7 @@ def _p0_excess(size: Any = None) -> TensorVariable:
     return pm.Gamma.dist(2.8085, 0.0002886, size=size)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@compiled
 def _stocks(p0: float, msyr: float, kills: np.ndarray) -> tuple:
     """The stocks in 1978 and 1993, each with its slopes in p0 and msyr. Extinct, they are 0."""
     stock, by_p0, by_msyr, per_p0 = p0, 1.0, 0.0, 1 / p0
@@ -113,7 +112,7 @@ def _stocks(p0: float, msyr: float, kills: np.ndarray) -> tuple:
     return earlier, (stock, by_p0, by_msyr)
 
 
-@numba.njit(cache=True, error_model="numpy")
+@compiled
 def _project(
     parameters: np.ndarray, kills: np.ndarray, stocks: np.ndarray, jacobians: np.ndarray
 ) -> None:
@@ -124,7 +123,7 @@ def _project(
                 jacobians[row, when, 0], jacobians[row, when, 1] = stock[1], stock[2]
 
 
-@numba.njit(cache=True, error_model="numpy")
+@compiled
 def _smallest_viable_p0(
     parameters: np.ndarray, kills: np.ndarray, p0: np.ndarray, jacobians: np.ndarray
 ) -> None:

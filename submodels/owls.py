@@ -79,10 +79,13 @@ def joint_model(
     return model
 
 
-def simulate(seed: int | np.random.Generator | None = None) -> tuple[pd.DataFrame, pd.DataFrame]:
-    """Simulate ``yearly`` and ``m_array`` for 26 years, given that 3 to 60 females are alive."""
+def simulate(
+    seed: int | np.random.Generator | None = None, n_years: int = 26
+) -> tuple[pd.DataFrame, pd.DataFrame]:
+    """Simulate ``yearly`` and ``m_array``, given that 3 to 60 females are alive in every year."""
+    _check_years("A simulation", n_years)
     rng = np.random.default_rng(seed)
-    years, fecundity, immigration = np.arange(1, 27), 2.3, 0.3
+    years, fecundity, immigration = np.arange(1, n_years + 1), 2.3, 0.3
     survival = expit(-2.8 + np.add.outer([0, 0.4], [0, 3.3]))
     recruitment = fecundity * survival[0, 0] / 2 + immigration
     population = np.zeros(1)
@@ -214,12 +217,16 @@ def _fates(years: Any) -> list[str]:
     return [f"year_{year}" for year in years[1:]] + ["never"]
 
 
+def _check_years(what: str, count: int) -> None:
+    if not 2 <= count <= MAX_YEARS:
+        raise melding.SpecificationError(f"{what} needs 2 to {MAX_YEARS} years, not {count}.")
+
+
 def _read(yearly: pd.DataFrame, m_array: pd.DataFrame) -> tuple[pd.DataFrame, pd.DataFrame]:
     what = "The owls' yearly table"
     yearly = read_counts(yearly, what, {"year": None}, ["count", "breeding_females", "fledglings"])
     years = yearly.index.get_level_values("year")
-    if not 2 <= len(years) <= MAX_YEARS:
-        raise melding.SpecificationError(f"{what} needs 2 to {MAX_YEARS} years, not {len(years)}.")
+    _check_years(what, len(years))
     if yearly["count"].max() > MAX_COUNT or yearly["count"].iloc[0] > MAX_FIRST_COUNT:
         raise melding.SpecificationError(
             f"{what} has counts too large for this model, whose prior allows 150 females in the "

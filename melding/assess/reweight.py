@@ -19,7 +19,8 @@ from melding.results.tree import to_tree
 from melding.sources.base import Marginal
 from melding.staged import checks
 from melding.staged.error import Budget, Use
-from melding.staged.run import Outcome, Run, Settings
+from melding.staged.outcome import Outcome
+from melding.staged.run import Run, Settings
 from melding.staged.stage_one import StageOne
 from melding.staged.terms import BoundFactor
 from melding.staged.verdict import complaints

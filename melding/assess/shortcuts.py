@@ -19,8 +19,9 @@ from melding.quantities import unknown_name
 from melding.results.posterior import posterior_and_error
 from melding.sources.melded import FORMAT_VERSION
 from melding.staged.attach import Attached, nearby
+from melding.staged.outcome import Outcome
 from melding.staged.overlap import first_region
-from melding.staged.run import Outcome, Settings, fit_complaint, relied_on
+from melding.staged.run import Settings, fit_complaint, relied_on
 from melding.staged.stage_one import StageOne
 from melding.staged.stage_two import StageTwo
 

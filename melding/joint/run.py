@@ -18,7 +18,8 @@ from melding.joint.stage import JointStage, Nuts, Target, gibbs, joint_density
 from melding.plan import Plan, Role
 from melding.pymc.compile import function, stabilised
 from melding.results.tree import to_tree, unless_refused
-from melding.staged.run import Outcome, Run, Settings, relied_on
+from melding.staged.outcome import Outcome
+from melding.staged.run import Run, Settings, relied_on
 from melding.staged.stage_one import StageOne
 from melding.staged.verdict import complaints
 

@@ -19,7 +19,7 @@ from melding.pymc.plated import add_plate
 from melding.pymc.prior import PriorPart
 from melding.pymc.shared import find, make_evaluable
 from melding.pymc.snapshot import Snapshot
-from melding.quantities import Shared, Supports, columns_of, shared_names, unknown_name
+from melding.quantities import Shared, Supports, check_size, columns_of, shared_names, unknown_name
 from melding.sources.base import Draws, Marginal, Variables
 from melding.sources.datasets import load_group
 from melding.sources.draws import given_draws
@@ -70,6 +70,8 @@ class PyMCSource(Rebuilt, StatedSource):
 
     def _take_over(self, posterior: Any) -> Draws:
         tree, dataset = load_group(self.name, posterior, "posterior")
+        count = dataset.sizes["chain"] * dataset.sizes["draw"]
+        check_size(f"Sub-model {self.name!r} shares", len(self.support), count)
         states = given_states(self, self.snapshot, tree, dataset)
         shape = dataset.sizes["chain"], dataset.sizes["draw"], -1
         shared = self._joint.shared(states)

@@ -14,7 +14,8 @@ from melding.plates.members import Member, stacked
 from melding.quantities import Layout
 from melding.sources.base import Variables
 from melding.staged.error import Budget, Use
-from melding.staged.run import Outcome, Settings
+from melding.staged.outcome import Outcome
+from melding.staged.run import Settings
 
 ATTACHED = "attached from nearby stage-one draws"
 SLAB = 256  # columns whose errors are found at once

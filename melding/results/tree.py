@@ -15,7 +15,8 @@ from melding.results.posterior import ATTACHED, posterior_and_error
 from melding.sources.melded import FORMAT_VERSION
 from melding.staged import checks
 from melding.staged.attach import attachment_error
-from melding.staged.run import Outcome, Run, Settings, relied_on
+from melding.staged.outcome import Outcome
+from melding.staged.run import Run, Settings, relied_on
 from melding.staged.verdict import complaints
 
 KEPT_SOURCE_DRAWS = 1000

@@ -20,8 +20,6 @@ from melding.sources.stated import StatedSource
 from melding.sources.weights import weighted, with_weight_column
 from melding.support import Support
 
-MAX_SHARED_VALUES = 200_000_000
-
 
 class DrawsSource(StatedSource):
     """A state is the number of a draw, so the user's arrays are never copied whole."""
@@ -110,11 +108,6 @@ def given_draws(
     """Check a fit that the user brings, shaped (chain, draw, ...), and wrap it."""
     context = f"Sub-model {source.name!r}"
     attrs = tree["posterior"].attrs if "posterior" in tree.children else tree.attrs
-    if shared.size > MAX_SHARED_VALUES:
-        raise SpecificationError(
-            f"{context} has {shared.size:,} shared values, past the limit of "
-            f"{MAX_SHARED_VALUES:,}. Thin the draws."
-        )
     support = source.support
     _check_columns(source, ~np.isfinite(shared), "are not finite. Find the cause, and refit")
     outside = (shared < support.lower) | (shared > support.upper)

@@ -9,7 +9,7 @@ import numpy as np
 
 from melding.arrays import Array
 from melding.errors import SpecificationError
-from melding.quantities import Layout, Local, Quantity, locate
+from melding.quantities import Layout, Local, Quantity, check_size, locate
 from melding.sources.base import Variables
 from melding.support import Support
 
@@ -38,14 +38,18 @@ def select(
     """The quantities, as yet unbounded, and their values shaped (draw, column)."""
     layouts = {name: layout for name, (layout, _) in variables.items()}
     count = len(next(iter(variables.values()))[1])
-    quantities, columns = [], []
+    quantities: list[Quantity] = []
+    columns = []
     for name, local in shared.items():
         variable, positions = None, None
+        context, taken = f"Sub-model {submodel!r} shares", sum(q.layout.size for q in quantities)
         if callable(local):
+            check_size(context, taken + _apply(submodel, name, local, variables, 1).size, count)
             values = _apply(submodel, name, local, variables, count)
             layout = _layout_of(local, variables, values.shape[1:])
         else:
             variable, positions, layout = locate(submodel, local, layouts)
+            check_size(context, taken + layout.size, count)
             values = variables[variable][1].reshape(count, -1)[:, positions]
         if values.dtype.kind not in "fiub":
             raise SpecificationError(
@@ -77,15 +81,18 @@ def _layout_of(function: Any, variables: Variables, shape: tuple[int, ...]) -> L
         layout, values = variables[name]
         if layout.shape != shape or not any(map(layout.labels, range(len(shape)))):
             continue
-        moved = np.zeros((layout.size, layout.size), bool)
+        flat = values.reshape(len(values), -1)
+        others = flat[np.argmax(flat != flat[0], axis=0), np.arange(layout.size)]
+        # Any two elements fall on different sides of one of these halvings.
+        bits = np.arange(layout.size) >> np.arange(layout.size.bit_length())[:, None] & 1
+        halves, moved = np.vstack([bits == 0, bits == 1]), []
         with np.errstate(all="ignore"):
             before = np.ravel(function(_OneDraw(variables, 0)))
-            for element in range(layout.size):
-                nudged, column = values[:1].copy(), values.reshape(len(values), -1)[:, element]
-                nudged.flat[element] = column[np.argmax(column != column[0])]
+            for half in halves:
+                nudged = np.where(half, others, flat[0]).reshape(1, *shape)
                 after = function(_OneDraw(variables | {name: (layout, nudged)}, 0))
-                moved[element] = np.ravel(after) != before
-        if moved.any() and moved.sum() == moved.trace():
+                moved.append(np.ravel(after) != before)
+        if np.any(moved) and not np.any(moved & ~halves):
             return layout
     return Layout(shape)
 

@@ -5,7 +5,8 @@ import numpy as np
 from melding import convergence
 from melding.plan import Role
 from melding.staged import checks
-from melding.staged.run import Outcome, fit_complaint, relied_on
+from melding.staged.outcome import Outcome
+from melding.staged.run import fit_complaint, relied_on
 
 
 def complaints(outcome: Outcome) -> list[str]:

@@ -89,3 +89,10 @@ def test_a_summary_of_several_fits_is_indexed_by_key_and_label(rng):
     assert list(table.index) == [
         (key, label) for key in "ab" for label in ("x", "m0::own", "m1::own")
     ]
+
+
+def test_small_models_inside_a_long_chain_are_evaluated(rng):
+    parts = gaussian.chain(11, rng)
+    fit = Meld([part.live() for part in parts]).sample(random_seed=1, progressbar=False)
+    assert set(fit["stages"]["role"].values[1:10]) == {"evaluated"}
+    gaussian.assert_matches(fit, gaussian.exact(parts, pooling.Logarithmic()))

@@ -1,0 +1,119 @@
+"""Small PyMC models run on NumPy, and must give what PyMC and the compiled code give."""
+
+import numpy as np
+import pymc as pm
+import pytensor
+import pytensor.tensor as pt
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from melding import Submodel
+from melding.pymc.density import ModelDensity
+from melding.pymc.evaluator import Interpreted
+from melding.pymc.program import Program
+
+PYTHON = pytensor.compile.Mode("py", "minimum_compile")
+GROUP = np.arange(12) % 3
+Y = np.random.default_rng(0).normal(1, 1, 12)
+
+
+def grouped():
+    effect = pm.Normal("x") + pm.HalfNormal("sd") * pm.ZeroSumNormal("z", shape=3)
+    pm.StudentT("y", 4, effect[GROUP], observed=Y)
+
+
+def mixed():
+    means = pm.Normal("means", [0, 1], transform=pm.distributions.transforms.ordered)
+    weights = pm.Dirichlet("weights", [2, 2])
+    pm.NormalMixture("y", weights, means, pm.Gamma("x", 2, 2), observed=Y)
+
+
+def counted():
+    rate = pm.Deterministic("rate", pt.exp(pm.Normal("x") + pm.Data("log_size", Y / 4)))
+    pm.NegativeBinomial("y", mu=rate, alpha=pm.Exponential("alpha", 1), observed=GROUP)
+
+
+def censored():
+    times = pm.Weibull.dist(pm.LogNormal("x"), pm.Uniform("scale", 0.5, 4))
+    pm.Censored("y", times, None, 1.5, observed=np.abs(Y).clip(0.1, 1.5))
+
+
+def correlated():
+    root = pm.LKJCholeskyCov("root", n=2, eta=2, sd_dist=pm.Exponential.dist(1))[0]
+    pm.MvNormal("y", pm.Normal("x"), chol=root, observed=Y.reshape(6, 2))
+
+
+def density_of(build):
+    with pm.Model() as model:
+        build()
+    return model, Submodel.from_pymc("m", model, ["x"]).source.density()
+
+
+@pytest.mark.parametrize("build", [grouped, mixed, counted, censored, correlated])
+def test_the_density_and_gradient_are_pymcs(build, rng):
+    model, density = density_of(build)
+    states = density.snapshot.initial_state + rng.normal(0, 0.3, (5, density.size))
+    logp, variables = model.logp(), model.value_vars
+    reference = pytensor.function(
+        model.value_vars, [logp, *pt.grad(logp, model.value_vars)], PYTHON
+    )
+    shapes = [np.shape(value) for value in model.initial_point().values()]
+    values, gradients = density.gradient(states)
+    for state, value, gradient in zip(states, values, gradients, strict=True):
+        parts = np.split(state, np.cumsum([np.prod(shape, dtype=int) for shape in shapes])[:-1])
+        expected, *slopes = reference(*map(np.reshape, parts, shapes))
+        assert value == pytest.approx(expected)
+        np.testing.assert_allclose(gradient, np.concatenate(list(map(np.ravel, slopes))), 1e-6)
+    np.testing.assert_allclose(density.log_density(states), values)
+
+
+STEPS = [
+    lambda x, y: x * y * 2,
+    lambda x, y: pt.switch(x > y, x, np.int8(3)),
+    lambda x, y: x + y.sum(axis=1, keepdims=True),
+    lambda x, y: x[:, ::-1] - y.T.T,
+    lambda x, y: pt.exp((x > 0).astype("int8")) + y,
+    lambda x, y: x[:, [0, 0, 2]].inc(y[:, :1]),
+    lambda x, y: pt.add(x, y, x, 1),
+]
+
+
+@given(
+    st.lists(st.tuples(st.sampled_from(STEPS), st.integers(0, 9), st.integers(0, 9)), max_size=8)
+)
+def test_a_program_computes_what_pytensor_does(steps):
+    results = [rows := pt.tensor(shape=(None, 3))]
+    for step, first, second in steps:
+        results.append(step(results[first % len(results)], results[second % len(results)]))
+    values = np.random.default_rng(len(steps)).normal(size=(4, 3))
+    untouched, outputs = values.copy(), results[-2:]
+    expected = pytensor.function([rows], outputs, PYTHON)(values)
+    for ours, theirs in zip(Program([rows], outputs)(values), expected, strict=True):
+        np.testing.assert_allclose(ours, theirs)
+    np.testing.assert_array_equal(values, untouched)
+
+
+def test_an_easy_model_is_fitted_without_compiling(rng, monkeypatch):
+    def skewed():
+        pm.Poisson("y", pm.Gamma("x", 2, 1), observed=[3, 1])
+
+    _, density = density_of(skewed)
+    monkeypatch.delattr(ModelDensity, "nuts")
+    draws, truth = density.sample(1000, 4, rng), stats.gamma(6, scale=1 / 3)
+    assert isinstance(density._evaluator, Interpreted)
+    assert abs(draws.shared.mean() - truth.mean()) < 4 * truth.std() / draws.ess**0.5
+    assert draws.shared.std() == pytest.approx(truth.std(), rel=4 / draws.ess**0.5)
+
+
+def test_a_funnel_is_left_to_nuts(rng, monkeypatch):
+    def funnel():
+        pm.Normal("z", 0, pt.exp(pm.Normal("x", 0, 1.5)), shape=8)
+
+    def nuts(*_):
+        raise InterruptedError
+
+    monkeypatch.setattr(ModelDensity, "nuts", nuts)
+    with pytest.raises(InterruptedError):
+        density_of(funnel)[1].sample(1000, 4, rng)
