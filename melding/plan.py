@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -21,8 +21,13 @@ class Role(StrEnum):
     MESSAGE = "message"  # an estimate of its posterior marginal stands in for it
 
 
-def assign_roles(graph: Graph, merit: Callable[[Source], float]) -> dict[str, Role]:
-    """Give each column at most one supplier. A sub-model with no merit does not supply."""
+def assign_roles(
+    graph: Graph, merit: Callable[[Source], float], easy: Collection[str] = ()
+) -> dict[str, Role]:
+    """Give each column at most one supplier. A sub-model with no merit does not supply.
+
+    ``easy`` names those that are known to be cheap to sample again.
+    """
     merits = {name: merit(source) for name, source in graph.sources.items()}
 
     rivals: dict[str, set[str]] = {name: set() for name in graph.sources if merits[name] > 0}
@@ -31,11 +36,12 @@ def assign_roles(graph: Graph, merit: Callable[[Source], float]) -> dict[str, Ro
         for name in able:
             rivals[name] |= able
 
-    def priority(name: str) -> tuple[bool, bool, bool, float, str]:
+    def priority(name: str) -> tuple[bool, bool, bool, bool, float, str]:
         # Those with no exact alternative come first, then those that are dear to run again. Among
         # equals, one that shuts out few others leaves fewer sub-models to be approximated.
         source, worth = graph.sources[name], merits[name] / max(len(rivals[name]), 1)
-        return source.evaluable, not source.costly, source.given is None, -worth, name
+        cheap = source.evaluable and name in easy
+        return source.evaluable, not source.costly, source.given is None, cheap, -worth, name
 
     roles = {n: Role.EVALUATED if s.evaluable else Role.MESSAGE for n, s in graph.sources.items()}
     while rivals:

@@ -103,6 +103,21 @@ class Jump:
             self.acceptance += 0.2 * (accepted.mean() - self.acceptance)
 
 
+class Leap(Jump):
+    """Proposals at modes known beforehand, which stay on offer when no chain is in them."""
+
+    def __init__(self, coordinates: Array, modes: NormalMixture) -> None:
+        super().__init__(coordinates, coordinates[:0])
+        self.proposal = NormalMixture.blend([modes, modes.widened(4)], [0.75, 0.25])
+
+    def adapt(self, population: Population, recent: Array, rng: np.random.Generator) -> None:
+        points = recent[:, self.coordinates]
+        self.carry = Carry(population, self.coordinates, self.movable, recent, points)
+
+    def step(self, population: Population, rng: np.random.Generator, tuning: bool) -> None:
+        super().step(population, rng, tuning=False)
+
+
 class ModeJumps:
     """Jumps along whichever single coordinates the chains turn out to be split by."""
 

@@ -20,6 +20,7 @@ from pytensor.graph.traversal import applys_between
 from pytensor.tensor.basic import Join
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.symbolic import FusibleSymbolicOp
 
 from melding.arrays import Array
 from melding.pymc.program import Program
@@ -27,6 +28,9 @@ from melding.pymc.program import Program
 COMPILING = threading.RLock()  # PyTensor's rewrites share state between threads
 CHUNK_VALUES = 500_000
 THREADS = min(os.cpu_count() or 1, 4)
+
+# The first two run the C compiler to look for a BLAS, and the last leaves a step with no gradient.
+_UNWANTED = ["local_usmm", "BlasOpt", "local_pow_to_nested_squaring"]
 
 # PyTensor has no ufunc for these, and would loop over their elements in Python.
 _WITH_UFUNCS: dict[type, Callable[..., Any]] = {
@@ -41,6 +45,12 @@ _WITH_UFUNCS: dict[type, Callable[..., Any]] = {
 def _use_ufuncs(_: Any, node: Any) -> list[Any] | None:
     rewritten = _WITH_UFUNCS.get(type(node.op.scalar_op))
     return rewritten and [rewritten(*node.inputs).astype(node.outputs[0].dtype)]
+
+
+@node_rewriter([FusibleSymbolicOp])
+def _inline(_: Any, node: Any) -> list[Any]:
+    """Steps such as logsumexp are small graphs, whose own steps do vectorise."""
+    return node.op.build_inner_graph(*node.inputs)
 
 
 NUMPY_MODE = Mode("py", "minimum_compile").register((dfs_rewriter(_use_ufuncs), 90))
@@ -65,15 +75,14 @@ def stabilised(outputs: Any) -> Any:
 
 
 def _rewritten(outputs: Any, include: Sequence[str], last: Any = None) -> Any:
-    # The excluded rewrites would run the C compiler, to look for a BLAS that is not needed.
-    return rewrite_graph(
-        outputs, include, last and dfs_rewriter(last), clone=True, exclude=["local_usmm", "BlasOpt"]
-    )
+    custom = last and dfs_rewriter(last)
+    return rewrite_graph(outputs, include, custom, clone=True, exclude=_UNWANTED)
 
 
 def as_program(vector: Any, outputs: Sequence[Any]) -> Program:
     with COMPILING:
-        return Program([vector], _rewritten(list(outputs), ["minimum_compile"], _use_ufuncs))
+        inlined = _rewritten(list(outputs), [], _inline)
+        return Program([vector], _rewritten(inlined, ["minimum_compile"], _use_ufuncs))
 
 
 def function(inputs: Sequence[Any], outputs: Any, mode: Any = NUMPY_MODE) -> Any:
@@ -117,7 +126,7 @@ def vectorised(vector: Any, rows: Any, outputs: Sequence[Any]) -> list[Any] | No
     """The outputs for all the rows at once, unless some step would loop over them in Python."""
     with COMPILING:
         try:
-            together = vectorize_graph(list(outputs), {vector: rows})
+            together = vectorize_graph(_rewritten(list(outputs), [], _inline), {vector: rows})
         except (NotImplementedError, TypeError, ValueError):
             return None
         for include in ([], ["canonicalize", "specialize"]):
@@ -135,9 +144,10 @@ def _unloop(_: Any, node: Any) -> list[Any] | None:
     if not isinstance(node.op.core_op, Join):
         return None
     leading = node.op.batch_ndim(node)
-    batch = pt.extra_ops.broadcast_shape(
-        *(tuple(part.shape)[:leading] for part in node.inputs), arrays_are_shapes=True
-    )
+    batch = [
+        next((part.shape[axis] for part in node.inputs if part.type.shape[axis] != 1), 1)
+        for axis in range(leading)
+    ]
     parts = [pt.broadcast_to(p, (*batch, *tuple(p.shape)[leading:])) for p in node.inputs]
     return [pt.concatenate(parts, node.op.core_op.axis + leading)]
 

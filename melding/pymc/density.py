@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -20,7 +21,7 @@ from melding.pymc.evaluator import Evaluator, Interpreted, compiled, evaluator
 from melding.pymc.modes import missed_modes
 from melding.pymc.snapshot import Snapshot
 from melding.sources.base import Draws, StateDensity
-from melding.sources.explore import density_term, explore, explore_if_easy
+from melding.sources.explore import EASY_DRAWS, density_term, explore, explore_if_easy
 from melding.support import Support
 
 MOST_SCOUTED = 40  # parameters
@@ -107,10 +108,16 @@ class ModelDensity(Rebuilt, StateDensity):
         easy = explore_if_easy(self, starts, draws * chains, rng) if quick else None
         states, divergent = easy or self.nuts(starts, draws, chains, rng, caution)
         flat = states.reshape(-1, self.size)
-        if self.size <= MOST_SCOUTED and len(seeds := self._seeds_of_modes(states, rng)):
-            return explore(self.submodel, self, density_term(self), seeds, draws * chains, rng)
+        if self.size <= MOST_SCOUTED:
+            # NUTS cannot weigh modes against each other, nor can short trajectories.
+            modes = missed_modes(self, self.snapshot.initial_state, flat, rng)
+            if modes is not None or _lie_apart(states):
+                seeds = flat[rng.integers(len(flat), size=256)]
+                term, size = density_term(self), draws * chains
+                return explore(self.submodel, self, term, seeds, size, rng, modes=modes)
         shared = self.shared(flat).reshape(*states.shape[:2], -1)
-        return Draws.from_chains(shared, states, divergent)
+        fit = Draws.from_chains(shared, states, divergent)
+        return replace(fit, easy=easy is not None and len(fit) >= EASY_DRAWS)
 
     def nuts(
         self, starts: Array, draws: int, chains: int, rng: np.random.Generator, caution: int
@@ -118,19 +125,6 @@ class ModelDensity(Rebuilt, StateDensity):
         from melding.pymc.nuts import nuts  # a second to import, and often not needed
 
         return nuts(self._compiled, starts, draws, chains, rng, caution)
-
-    def _seeds_of_modes(self, chains: Array, rng: np.random.Generator) -> Array:
-        """Starts in every mode, if there are several. NUTS cannot weigh them against each other."""
-        states = chains.reshape(-1, self.size)
-        peaks = missed_modes(self, self.snapshot.initial_state, states, rng)
-        seeds = states[rng.integers(len(states), size=256)]
-        if len(peaks):
-            noise = 0.1 * (seeds - seeds.mean(axis=0))
-            return np.vstack([seeds, peaks[rng.integers(len(peaks), size=256)] + noise])
-        white = NormalMixture.fit_normal(states).whiten(states)[0]
-        views = np.column_stack([states, white @ parting_direction(white)])
-        apart = views[:, split_coordinates(views)].reshape(*chains.shape[:2], -1)
-        return seeds if apart.size and convergence.r_hat(apart).max() > 1.3 else seeds[:0]
 
     def _starts(self, rng: np.random.Generator) -> Array:
         """Jittered as PyMC does it if that is possible, or else by less, or else by more."""
@@ -145,3 +139,12 @@ class ModelDensity(Rebuilt, StateDensity):
             f"Sub-model {self.submodel!r}: its log density is not finite near its initial point. "
             "Run model.debug() to find the variable, then mend its data or give it an initval."
         )
+
+
+def _lie_apart(chains: Array) -> bool:
+    """Whether the chains have settled in different modes."""
+    states = chains.reshape(-1, chains.shape[2])
+    white = NormalMixture.fit_normal(states).whiten(states)[0]
+    views = np.column_stack([states, white @ parting_direction(white)])
+    apart = views[:, split_coordinates(views)].reshape(*chains.shape[:2], -1)
+    return bool(apart.size and convergence.r_hat(apart).max() > 1.3)

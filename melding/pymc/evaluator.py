@@ -6,7 +6,6 @@ chains at once. The choice depends on the model alone, never on timing, so a see
 
 from __future__ import annotations
 
-from functools import cached_property
 from typing import Any, Protocol
 
 import numpy as np
@@ -20,6 +19,7 @@ from melding.pymc.program import Program
 
 MOST_PARAMETERS = 100
 MOST_MEAN_SIZE = 150  # of a step's result for one state, beyond which compiled loops win
+TRIAL_ROWS = 7
 CACHED_VALUES = 32_000  # in one array
 
 
@@ -47,31 +47,30 @@ def compiled(vector: Any, log_density: Any) -> Any:
 
 
 class Interpreted:
-    def __init__(self, rows: Any, total: Any, both: Program, typical: Array) -> None:
-        self._rows, self._total, self._both = rows, total, both
+    def __init__(self, value: Program, both: Program, trial: Array) -> None:
+        self._value, self._both = value, both
         sizes: list[int] = []
         with np.errstate(all="ignore"):
-            both(np.array(typical[None]), sizes=sizes)
-        self.mean_size = float(np.mean(sizes))
-        self._chunk = max(16, CACHED_VALUES // max(sizes))
+            both(trial, sizes=sizes)
+        self.mean_size = float(np.mean(sizes)) / len(trial)
+        self._chunk = max(16, CACHED_VALUES * len(trial) // max(sizes))
 
     @classmethod
     def of(cls, vector: Any, log_density: Any, typical: Array) -> Interpreted | None:
-        """None if some step would loop over the states in Python."""
+        """None if some step would loop over the states in Python, or fails on several at once."""
         rows = pt.tensor(shape=(None, len(typical)), dtype="float64")
         together = vectorised(vector, rows, [stabilised(log_density)])
         if together is None or together[0].type.shape != (None,):
             return None
-        with COMPILING:
-            gradient = pt.grad(together[0].sum(), rows, disconnected_inputs="ignore")
-        both = as_program(rows, stabilised([together[0], gradient]))
-        if any(loops_in_python(node) or _lacks_ufunc(node) for node in both.nodes):
-            return None
-        return cls(rows, together[0], both, typical)
-
-    @cached_property
-    def _value(self) -> Program:
-        return as_program(self._rows, [self._total])
+        try:
+            with COMPILING:
+                gradient = pt.grad(together[0].sum(), rows, disconnected_inputs="ignore")
+            both = as_program(rows, stabilised([together[0], gradient]))
+            if any(loops_in_python(node) or _lacks_ufunc(node) for node in both.nodes):
+                return None
+            return cls(as_program(rows, together), both, np.tile(typical, (TRIAL_ROWS, 1)))
+        except Exception:
+            return None  # If the fault is the model's, the compiled code will report it.
 
     def _run(self, program: Program, states: Array) -> list[Array]:
         states = np.asarray(states, float)

@@ -39,6 +39,7 @@ class Draws:
     approximate: str = ""  # why the draws do not follow the exact posterior, if they do not
     inherited: float = 0.0  # error variance of their means, in sds, that the chains do not show
     inherited_spread: float = 0.0  # the same for their standardised squares
+    easy: bool = False  # short trajectories mixed quickly, so it is cheap to sample again
     base: Base | None = None  # after a tilt: a smooth approximation to the log density
 
     @classmethod

@@ -5,13 +5,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from melding.arrays import Array
+from melding.densities.normals import NormalMixture
 from melding.errors import SpecificationError
 from melding.kernels import CHAINS, Population, Sampler, Term, free_moves
 from melding.kernels.hamiltonian import MAX_STEPS
+from melding.kernels.jumps import Leap
 from melding.kernels.population import LONGEST_WINDOW, efficiency
 from melding.sources.base import Draws, StateDensity
 
 EASY_DRAWS = 8192  # cost no more than the warm-up before them
+MODAL_DRAWS = 32_768  # for a light mode to hold enough of them
 EASY_STEPS, ROUGH_STEPS = 12, 4  # in a trajectory, at most
 EASY_DIVERGENT = 0.001
 ROUGH_DRAWS = 1000  # a fit of fewer only has to show where the posterior lies
@@ -30,8 +33,14 @@ def explore(
     size: int,
     rng: np.random.Generator,
     rough_starts: bool = True,
+    modes: NormalMixture | None = None,
 ) -> Draws:
-    """About ``size`` draws from the terms, which are the density or a tilted form of it."""
+    """About ``size`` draws from the terms, which are the density or a tilted form of it.
+
+    ``modes`` has a component at each mode that is known.
+    """
+    if modes is not None:
+        starts, size = np.vstack([starts, modes.sample(len(starts), rng)]), max(size, MODAL_DRAWS)
     population = Population([terms] if isinstance(terms, Term) else terms, starts)
     if not np.isfinite(population.values.sum(axis=0)).any():
         raise SpecificationError(
@@ -43,6 +52,8 @@ def explore(
     # A tilt can make a corner that no step size suits, so its work is capped.
     steps, most_thin = (MAX_STEPS, 16) if rough_starts else (24, 4)
     moves = free_moves(continuous, np.flatnonzero(density.integer), jumping, steps)
+    if modes is not None:
+        moves.append(Leap(continuous, modes))
     sampler = Sampler(population, moves, rng)
     # Python's overhead is per sweep, so long runs take more chains.
     chains = CHAINS * int(np.clip(size // (128 * CHAINS), 1, 4))

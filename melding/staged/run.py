@@ -12,6 +12,7 @@ from melding.kernels import CHAINS
 from melding.plan import Plan, Role, assign_roles, is_better_evaluated
 from melding.pooling.rule import Key
 from melding.sources.base import Source
+from melding.sources.explore import ROUGH_DRAWS
 from melding.staged import checks
 from melding.staged.error import Budget
 from melding.staged.outcome import Outcome
@@ -76,7 +77,9 @@ class Run:
     def _plan(self) -> None:
         """Assign the roles by what stage one has shown, and mend the fits that they rest on."""
         while True:
-            self.plan = replace(self.plan, roles=assign_roles(self.plan.graph, self._merit))
+            graph = self.plan.graph
+            easy = [name for name in graph.sources if self.stage_one.fit(name).easy]
+            self.plan = replace(self.plan, roles=assign_roles(graph, self._merit, easy))
             self.stage_one.settle(relied_on(self.plan))
             failed = [
                 name
@@ -117,7 +120,8 @@ class Run:
             serves = (
                 effective >= ENOUGH_FROM_GIVEN if given else share >= 0.2 / (1 + 9 * source.costly)
             )
-            serves &= draws.r_hat.max() < 1.2
+            # A brief fit is too short to converge, and is run again if it comes to supply.
+            serves &= draws.r_hat.max() < (2 if len(draws) < ROUGH_DRAWS else 1.2)
         elif source.tiltable:
             serves = share >= 0.01 or (len(columns) <= 6 and bool(weights.any()))
         elif graph.parent_name(source.name) != source.name and source.live:

@@ -56,9 +56,7 @@ def test_the_density_and_gradient_are_pymcs(build, rng):
     model, density = density_of(build)
     states = density.snapshot.initial_state + rng.normal(0, 0.3, (5, density.size))
     logp, variables = model.logp(), model.value_vars
-    reference = pytensor.function(
-        model.value_vars, [logp, *pt.grad(logp, model.value_vars)], PYTHON
-    )
+    reference = pytensor.function(variables, [logp, *pt.grad(logp, variables)], PYTHON)
     shapes = [np.shape(value) for value in model.initial_point().values()]
     values, gradients = density.gradient(states)
     for state, value, gradient in zip(states, values, gradients, strict=True):
