@@ -14,16 +14,32 @@ PLAIN_SHARE = 0.1  # of moves, which leave the neighbours where they are
 
 class Carry:
     def __init__(
-        self, population: Population, block: Array, movable: Array, recent: Array, features: Array
+        self,
+        population: Population,
+        block: Array,
+        movable: Array,
+        recent: Array,
+        features: Array,
+        by_term: bool = False,
     ) -> None:
-        """``features`` is the block in each of the ``recent`` states, on the real line."""
+        """``features`` is the block in each of the ``recent`` states, on the real line.
+
+        ``by_term`` suits a large block: a neighbour follows only what it shares a term with.
+        """
         self.block = block
         near = population.neighbours(block)
         self.carried = np.intersect1d(near, movable)
         self.coordinates = np.concatenate([block, self.carried])
         self.terms = population.touching(self.coordinates)
-        inputs = np.hstack([features, recent[:, np.setdiff1d(near, movable)]])
-        self.slopes = slopes(inputs, recent[:, self.carried])[: len(block)]
+        groups = [population.terms[n].coordinates for n in population.touching(block)]
+        self.slopes = np.zeros((len(block), len(self.carried)))
+        for group in groups if by_term else [np.concatenate([block, near])]:
+            leading, led = np.isin(block, group), np.isin(self.carried, group)
+            if led.any():
+                still = np.intersect1d(np.setdiff1d(near, movable), group)
+                inputs = np.hstack([features[:, leading], recent[:, still]])
+                fitted = slopes(inputs, recent[:, self.carried[led]])
+                self.slopes[np.ix_(leading, led)] = fitted[: leading.sum()]
 
     def propose(
         self,

@@ -4,6 +4,7 @@ import numpy as np
 
 from melding.arrays import Array, moments, slopes
 from melding.kernels.force import Force
+from melding.kernels.hierarchy import ParentMove
 from melding.kernels.target import Population
 
 MAX_STEPS = 256
@@ -13,8 +14,11 @@ MAX_DENSE = 600  # coordinates; beyond this the metric is diagonal
 class Hamiltonian:
     """Moves the continuous ``coordinates``, and holds the others still."""
 
-    def __init__(self, coordinates: Array, max_steps: int = MAX_STEPS) -> None:
-        self.coordinates, self.max_steps = coordinates, max_steps
+    def __init__(
+        self, coordinates: Array, max_steps: int = MAX_STEPS, parents: ParentMove | None = None
+    ) -> None:
+        """With ``parents``, which must be held still, their members are measured given them."""
+        self.coordinates, self.max_steps, self.parents = coordinates, max_steps, parents
         self.step_size = 0.5 / len(coordinates) ** 0.25
         self.duration = 1.5
         self.blown = 0.0
@@ -25,11 +29,12 @@ class Hamiltonian:
         self.terms = population.touching(self.coordinates)
         self.force = Force(population, self.coordinates, recent)
         sample = recent[:: max(1, len(recent) // (256 + 8 * len(self.coordinates)))]
-        positions = sample[:, self.coordinates]
+        centre, stretch = self._frame(sample)
+        positions = (sample[:, self.coordinates] - centre) / stretch
         still = sample[:, population.neighbours(self.coordinates)]
         if 0 < still.shape[1] < len(sample) / 4:
             positions = positions - still @ slopes(still, positions)
-        self.root = _metric_root(positions, self.force(sample)[0])
+        self.root = _metric_root(positions, self.force(sample)[0] * stretch)
         white = (
             positions / self.root
             if self.root.ndim == 1
@@ -44,6 +49,14 @@ class Hamiltonian:
     @property
     def divergent(self) -> float:
         return self.divergences / max(self.transitions, 1)
+
+    def _frame(self, states: Array) -> tuple[Array | float, Array | float]:
+        if self.parents is None:
+            return 0.0, 1.0
+        centre, stretch = np.zeros(states.shape), np.ones(states.shape)
+        members = self.parents.members
+        centre[:, members], stretch[:, members] = self.parents.conditional(states)
+        return centre[:, self.coordinates], stretch[:, self.coordinates]
 
     def _apply(self, vectors: Array, transpose: bool = False) -> Array:
         if self.root.ndim == 1:
@@ -63,13 +76,16 @@ class Hamiltonian:
         count = min(self.max_steps, 1 + int(duration * finer / self.step_size))
         origin, states = population.states.copy(), population.states.copy()
         start = momentum = rng.standard_normal((chains, len(self.coordinates)))
+        stretch = self._frame(states)[1]
         unmoved = np.array_equal(origin, self._left_at)
-        force = first = self._left_force if unmoved else self._apply(self.force(states)[0])
+        force = first = (
+            self._left_force if unmoved else self._apply(stretch * self.force(states)[0])
+        )
         for _ in range(count):
             momentum = momentum + step / 2 * force
-            states[:, self.coordinates] += self._apply(step * momentum, transpose=True)
+            states[:, self.coordinates] += stretch * self._apply(step * momentum, transpose=True)
             force, known = self.force(states)
-            force = self._apply(force)
+            force = self._apply(stretch * force)
             momentum = momentum + step / 2 * force
         kinetic = ((start**2).sum(axis=1) - (momentum**2).sum(axis=1)) / 2
         if tuning:

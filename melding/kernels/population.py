@@ -7,6 +7,7 @@ import numpy as np
 
 from melding.arrays import Array
 from melding.kernels.hamiltonian import MAX_STEPS, Hamiltonian
+from melding.kernels.hierarchy import Hierarchy, ParentMove
 from melding.kernels.jumps import IntegerWalk, Jump, ModeJumps
 from melding.kernels.target import Population
 
@@ -26,17 +27,28 @@ class Move(Protocol):
 
 
 def free_moves(
-    continuous: Array, integer: Array, jumping: Sequence[Array], max_steps: int = MAX_STEPS
+    continuous: Array,
+    integer: Array,
+    jumping: Sequence[Array],
+    max_steps: int = MAX_STEPS,
+    hierarchy: Hierarchy | None = None,
 ) -> list[Move]:
     """Moves for coordinates that no supply feeds. Each ``jumping`` block may have several modes."""
-    moves: list[Move] = [Hamiltonian(continuous, max_steps)] if len(continuous) else []
+    moves: list[Move] = []
+    movable = continuous
+    if hierarchy is not None:
+        movable = np.setdiff1d(continuous, [*hierarchy.parents, *hierarchy.members])
+        parents = ParentMove(hierarchy, movable)
+        moves += [parents, Hamiltonian(np.union1d(movable, hierarchy.members), max_steps, parents)]
+    elif len(continuous):
+        moves.append(Hamiltonian(continuous, max_steps))
     if len(integer):
-        moves.append(IntegerWalk(integer, continuous))
+        moves.append(IntegerWalk(integer, movable))
     alone = [block[0] for block in jumping if len(block) == 1]
     if len(others := np.setdiff1d(continuous, alone)):
-        moves.append(ModeJumps(others, continuous))
+        moves.append(ModeJumps(others, movable))
     share = max(0.25, 3 / max(len(jumping), 3))
-    return moves + [Jump(block, continuous, share) for block in jumping]
+    return moves + [Jump(block, movable, share) for block in jumping]
 
 
 def divergent(moves: Sequence[Move]) -> float:

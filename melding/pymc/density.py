@@ -15,9 +15,11 @@ from melding import convergence
 from melding.arrays import Array
 from melding.densities.normals import NormalMixture
 from melding.errors import SpecificationError
+from melding.kernels.hierarchy import Hierarchy
 from melding.kernels.jumps import parting_direction, split_coordinates
 from melding.pymc.compile import batched, flattened
 from melding.pymc.evaluator import Evaluator, Interpreted, compiled, evaluator
+from melding.pymc.hierarchy import find_hierarchy
 from melding.pymc.modes import missed_modes
 from melding.pymc.snapshot import Snapshot
 from melding.sources.base import Draws, StateDensity
@@ -86,6 +88,10 @@ class ModelDensity(Rebuilt, StateDensity):
         )
         typical = np.pad(self.snapshot.initial_state, (0, len(self.scale)))
         return evaluator(both, total + (both[self.size :] * columns).sum(), typical)
+
+    @cached_property
+    def hierarchy(self) -> Hierarchy | None:  # type: ignore[override]
+        return find_hierarchy(self.snapshot)
 
     def log_density(self, states: Array) -> Array:
         return self._evaluator.value(states)

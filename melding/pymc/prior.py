@@ -168,12 +168,7 @@ class PriorPart(Rebuilt):
 
 def _with_ancestors(snapshot: Snapshot, expressions: Sequence[Any]) -> set[Any]:
     found = {e for e in expressions if e in snapshot.transforms}
-    frontier = list(expressions)
-    while frontier:
-        new = snapshot.parents(frontier.pop()) - found
-        found |= new
-        frontier += new
-    return found
+    return found.union(*map(snapshot.ancestors, expressions))
 
 
 def _is_flat(rv: Any) -> bool:

@@ -101,6 +101,16 @@ class Snapshot:
         inputs = expression.owner.inputs if expression in self.value_of else [expression]
         return set(ancestors(inputs, blockers=self.value_of)).intersection(self.transforms)
 
+    def ancestors(self, expression: Any) -> set[Any]:
+        """Its parents, and theirs."""
+        found: set[Any] = set()
+        frontier = [expression]
+        while frontier:
+            new = self.parents(frontier.pop()) - found
+            found |= new
+            frontier += new
+        return found
+
     def constant(self, expression: Any) -> Array | None:
         """Its value, unless that is random."""
         expression = (

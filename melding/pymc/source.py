@@ -15,11 +15,20 @@ from melding.errors import SpecificationError
 from melding.pymc.compile import batched
 from melding.pymc.density import ModelDensity, Rebuilt
 from melding.pymc.given import check_scores, given_states
+from melding.pymc.hierarchy import centred
 from melding.pymc.plated import add_plate
 from melding.pymc.prior import PriorPart
 from melding.pymc.shared import find, make_evaluable
 from melding.pymc.snapshot import Snapshot
-from melding.quantities import Shared, Supports, check_size, columns_of, shared_names, unknown_name
+from melding.quantities import (
+    Shared,
+    Supports,
+    check_size,
+    columns_of,
+    shared_names,
+    split_index,
+    unknown_name,
+)
 from melding.sources.base import Draws, Marginal, Variables
 from melding.sources.datasets import load_group
 from melding.sources.draws import given_draws
@@ -44,9 +53,15 @@ class PyMCSource(Rebuilt, StatedSource):
             raise SpecificationError(
                 f"Sub-model {name!r} needs a pm.Model with free variables, and was given {model!r}."
             )
-        self.name, self.plate, self.model = name, plate, model
+        self.name, self.plate = name, plate
         names = shared_names(name, shared)
-        snapshot = self.snapshot = Snapshot(model)
+        snapshot = Snapshot(model)
+        if not snapshot.observed and posterior is None and prior is None:
+            # A population model in non-centred form could otherwise only be estimated from draws.
+            variables = [split_index(v)[0] for v in names.values() if isinstance(v, str)]
+            other = centred(snapshot, variables)
+            snapshot = snapshot if other is None else Snapshot(other)
+        self.snapshot = snapshot
         self.prior_potentials = _potentials(name, snapshot, prior_potentials)
         self.has_data = bool(snapshot.observed or posterior is not None or prior is not None) or (
             len(snapshot.potentials) > len(self.prior_potentials or ())

@@ -17,6 +17,7 @@ import numpy as np
 from melding import convergence
 from melding.arrays import Array, LogDensity, effective_count, normalised, slopes
 from melding.densities.estimate import Base
+from melding.kernels.hierarchy import Hierarchy
 from melding.quantities import Layout, Quantity
 from melding.support import Support
 
@@ -141,6 +142,7 @@ class StateDensity(ABC):
     positions: Array | None  # each column's coordinate; None if any column is derived
     scale: Support  # maps those coordinates to the columns
     differentiable = False
+    hierarchy: Hierarchy | None = None  # coordinates that have a random scale
 
     @abstractmethod
     def log_density(self, states: Array) -> Array:

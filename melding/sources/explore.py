@@ -51,7 +51,9 @@ def explore(
     jumping = [continuous] if 0 < len(continuous) <= 10 else []
     # A tilt can make a corner that no step size suits, so its work is capped.
     steps, most_thin = (MAX_STEPS, 16) if rough_starts else (24, 4)
-    moves = free_moves(continuous, np.flatnonzero(density.integer), jumping, steps)
+    moves = free_moves(
+        continuous, np.flatnonzero(density.integer), jumping, steps, density.hierarchy
+    )
     if modes is not None:
         moves.append(Leap(continuous, modes))
     sampler = Sampler(population, moves, rng)
@@ -72,7 +74,8 @@ def explore_if_easy(
     None, after little work, unless short trajectories mix quickly and hardly ever diverge.
     """
     rough, everything = size < ROUGH_DRAWS, np.arange(density.size)
-    moves = free_moves(everything, everything[:0], [], ROUGH_STEPS if rough else EASY_STEPS)
+    steps = ROUGH_STEPS if rough else EASY_STEPS
+    moves = free_moves(everything, everything[:0], [], steps, density.hierarchy)
     sampler = Sampler(Population([density_term(density)], starts), moves, rng)
     chains = CHAINS // (1 + rough)
     sampler.warm_up(chains, branch=True, longest=32 if rough else 64)

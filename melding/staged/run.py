@@ -159,7 +159,9 @@ class Run:
         covers = checks.check_cover(stage)
         self._move_region(stage, any(cover.uncovered > 0.5 for cover in covers.values()))
         one, graph = self.stage_one, self.plan.graph
-        tilts, barred, more = [], set(), {}
+        tilts, more = [], {}
+        pinched = stage.pinched() if stage.supplied else set()
+        barred = {name for name in pinched if not graph.is_mixed_member(name)}
         gaps = {
             k: c for k, c in covers.items() if c.uncovered > checks.UNCOVERED and k in one.draws
         }

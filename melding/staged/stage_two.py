@@ -20,6 +20,7 @@ from melding.kernels import (
 )
 from melding.plan import Plan, Role
 from melding.sources.base import Draws
+from melding.staged.funnels import movable_hierarchy, pinched
 from melding.staged.overlap import weights_towards
 from melding.staged.plate_swaps import plate_swaps
 from melding.staged.stage_one import StageOne
@@ -71,8 +72,11 @@ class StageTwo:
                 terms.append(support_term(columns, graph.support))
 
         continuous = np.flatnonzero(free & ~integer)
+        funnel = movable_hierarchy(self.evaluated.values(), continuous)
+        # Carrying a hierarchy's members along would cost every one of their terms at each swap.
+        carried = np.setdiff1d(continuous, funnel.members) if funnel else continuous
         moves: list[Move] = [
-            Swap(number, supplied.supply, continuous, plain)
+            Swap(number, supplied.supply, carried, plain)
             for number, supplied in enumerate(self.supplied)
         ]
         if not plain:
@@ -80,10 +84,10 @@ class StageTwo:
             moves = plate_swaps(graph, swaps, self.evaluated)
         links = [np.intersect1d(link.columns, continuous) for link in graph.links]
         jumping = [columns for columns in links if 0 < len(columns) <= MOST_JUMPING]
-        moves += free_moves(continuous, np.flatnonzero(free & integer), jumping)
+        moves += free_moves(continuous, np.flatnonzero(free & integer), jumping, hierarchy=funnel)
         swapped = sum(isinstance(move, Swap) for move in moves) == len(self.supplied)
         small = len(free) <= MOST_REFRESHED and not (free & integer).any()
-        if small and swapped and len(moves) > 1 and not plain:
+        if small and swapped and len(moves) > 1 and not plain and not funnel:
             moves = [Refresh(moves, continuous)]
         population = Population(terms, *self._starts(region, len(free)))
         if not np.isfinite(population.values.sum(axis=0)).any():
@@ -153,6 +157,11 @@ class StageTwo:
     def points(self) -> Array:
         """The same, with the chains end to end."""
         return self.shared.reshape(-1, len(self.scale))
+
+    def pinched(self) -> set[str]:
+        supplies = {supplied.submodel: supplied.supply for supplied in self.supplied}
+        states = np.concatenate(self.sampler.states[:, ::8])
+        return pinched(self.evaluated.values(), supplies, states)
 
     def held(self, number: int) -> Array:
         return self.sampler.rows[..., self.sampler.states.shape[2] + number].ravel().astype(int)

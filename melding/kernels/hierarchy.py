@@ -1,0 +1,97 @@
+"""Moves for members that share a location and a scale, and so form a funnel as the scale shrinks.
+
+Given its parents, each member is close to a normal that combines its prior with its likelihood.
+Measured against that normal it hardly depends on them, whether the data are weak or strong. So the
+parents move with those measures held still, and the members move in steps of that normal's sd.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from melding.arrays import Array
+from melding.densities.normals import NormalMixture
+from melding.kernels.carry import Carry
+from melding.kernels.target import Population
+
+MOST_PARENTS = 16
+# Each member's likelihood is tried with these precisions, over that of its draws.
+_PRECISIONS = np.geomspace(0.02, 2, 21)
+
+
+@dataclass(frozen=True, eq=False)
+class Hierarchy:
+    members: Array
+    parents: Array
+    # From states, each member's prior location and scale. Neither depends on a member, and every
+    # continuous coordinate that the scale depends on is a parent.
+    prior: Callable[[Array], tuple[Array, Array]]
+
+
+class ParentMove:
+    """Proposes new parents, and takes the members along."""
+
+    def __init__(self, hierarchy: Hierarchy, movable: Array) -> None:
+        self.members, self.parents, self.prior = vars(hierarchy).values()
+        self.block = np.concatenate([self.parents, self.members])
+        self.movable, self.stride = movable, 2 / len(self.parents) ** 0.5
+
+    def conditional(self, states: Array) -> tuple[Array, Array]:
+        """Each member's approximate mean and sd, given the parents."""
+        location, scale = self.prior(states)
+        variance = 1 / (scale**-2.0 + self.precision)
+        return variance * (location / scale**2 + self.pull), np.sqrt(variance)
+
+    def adapt(self, population: Population, recent: Array, rng: np.random.Generator) -> None:
+        self.carry = Carry(
+            population, self.block, self.movable, recent, recent[:, self.block], True
+        )
+        states = recent[:: max(1, len(recent) // 1000), : population.states.shape[1]]
+        self.precision, self.pull = _likelihoods(states[:, self.members], *self.prior(states))
+        self.normal = NormalMixture.fit_normal(recent[:, self.parents])
+        self.proposal = NormalMixture.blend([self.normal, self.normal.widened(5)], [0.75, 0.25])
+
+    def step(self, population: Population, rng: np.random.Generator, tuning: bool) -> None:
+        chains = len(population)
+        if len(self.parents) <= 6:
+            offered = self.proposal.sample(chains, rng)
+            both = np.vstack([population.states[:, self.parents], offered])
+            before, after = self.proposal.log_density(both).reshape(2, -1)
+            self._offer(population, offered, before - after, rng)
+        for _ in range(1 + len(self.parents) // 3):
+            noise = self.normal.sample(chains, rng) - self.normal.means
+            step = noise * self.stride * np.exp(rng.uniform(-1, 0.7, (chains, 1)))
+            accepted = self._offer(population, population.states[:, self.parents] + step, 0.0, rng)
+            self.stride *= np.exp(tuning * 0.3 * (accepted.mean() - 0.35))
+
+    def _offer(
+        self,
+        population: Population,
+        parents: Array,
+        log_ratio: Array | float,
+        rng: np.random.Generator,
+    ) -> Array:
+        old, new = population.states, population.states.copy()
+        new[:, self.parents] = parents
+        (mean, new_mean), (sd, new_sd) = (
+            np.split(part, 2) for part in self.conditional(np.vstack([old, new]))
+        )
+        new[:, self.members] = new_mean + (old[:, self.members] - mean) * new_sd / sd
+        values, log_jacobian = new[:, self.block], np.log(new_sd / sd).sum(axis=1)
+        step = values - old[:, self.block]
+        return self.carry.propose(population, values, step, log_ratio + log_jacobian, rng)
+
+
+def _likelihoods(values: Array, location: Array, scale: Array) -> tuple[Array, Array]:
+    """The precision and pull of the normal likelihood that best explains each member's draws."""
+    fits = []
+    for precision in _PRECISIONS[:, None] / np.maximum(values.var(axis=0), 1e-200):
+        variance = 1 / (scale**-2.0 + precision)
+        gaps = values - variance * location / scale**2
+        pull = np.nansum(gaps, axis=0) / np.nansum(variance, axis=0)
+        misfit = np.nansum((gaps - variance * pull) ** 2 / variance + np.log(variance), axis=0)
+        fits.append((misfit, precision, pull))
+    misfits, precisions, pulls = np.array(fits).swapaxes(0, 1)
+    best = misfits.argmin(axis=0), np.arange(values.shape[1])
+    return precisions[best], pulls[best]
