@@ -115,7 +115,12 @@ def test_draws_are_refused_exactly_when_members_share_a_cause(size, seed, tied):
     [
         (lambda x: pm.Potential("tie", -((x[3] - x[7]) ** 2)), "x", "site", "not a sum"),
         (lambda x: pm.Deterministic("z", x.cumsum(), dims="site"), "z", "site", "another's"),
-        (lambda x: pm.Deterministic("z", x + pm.Normal("m"), dims="site"), "z", "site", "centred"),
+        (
+            lambda x: pm.Deterministic("z", x**3 + pm.Normal("m"), dims="site"),
+            "z",
+            "site",
+            "centred",
+        ),
         (lambda x: None, "x", "sight", "Did you mean 'site'"),
     ],
 )

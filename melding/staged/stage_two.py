@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 
 from melding.arrays import Array, resample, slopes
+from melding.densities import Mixture, Sample
 from melding.errors import UnreliableResult
 from melding.kernels import (
     MOST_REFRESHED,
@@ -18,6 +20,7 @@ from melding.kernels import (
     Swap,
     free_moves,
 )
+from melding.kernels.jumps import Leap
 from melding.plan import Plan, Role
 from melding.sources.base import Draws
 from melding.staged.funnels import movable_hierarchy, pinched
@@ -85,6 +88,7 @@ class StageTwo:
         links = [np.intersect1d(link.columns, continuous) for link in graph.links]
         jumping = [columns for columns in links if 0 < len(columns) <= MOST_JUMPING]
         moves += free_moves(continuous, np.flatnonzero(free & integer), jumping, hierarchy=funnel)
+        moves += self._leaps(continuous)
         swapped = sum(isinstance(move, Swap) for move in moves) == len(self.supplied)
         small = len(free) <= MOST_REFRESHED and not (free & integer).any()
         if small and swapped and len(moves) > 1 and not plain and not funnel:
@@ -108,6 +112,16 @@ class StageTwo:
             untabulated.remove(factor)
         real = support.to_real(draws.shared).clip(-1e100, 1e100)
         return Supplied(name, draws, Supply(columns, draws.shared, real, log_weight))
+
+    def _leaps(self, continuous: Array) -> Iterator[Move]:
+        """Keep an awkward fit's modes on offer, since the chains may all leave a light one."""
+        for name, model in self.evaluated.items():
+            fit, coordinates = self.stage_one.fit(name), model.coordinates
+            awkward = self.graph.sources[name].has_data and not fit.easy
+            if awkward and len(coordinates) <= MOST_JUMPING and set(coordinates) <= set(continuous):
+                states = np.hstack([model.scale.to_real(fit.shared), fit.state[:, model.own]])
+                kept = states[resample(fit.weights, 4000, self.rng)]
+                yield Leap(coordinates, Mixture(4).fit(Sample.of(kept), self.rng))
 
     def _starts(self, region: Array, size: int) -> tuple[Array, Array]:
         rng, count = self.rng, max(CANDIDATES, 4 * size)

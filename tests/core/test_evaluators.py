@@ -9,10 +9,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from melding import Submodel
+from melding import Meld, Submodel, pooling
 from melding.pymc.density import ModelDensity
 from melding.pymc.evaluator import Interpreted
 from melding.pymc.program import Program
+from tests.gaussian import assert_matches
 
 PYTHON = pytensor.compile.Mode("py", "minimum_compile")
 GROUP = np.arange(12) % 3
@@ -40,9 +41,9 @@ def censored():
     pm.Censored("y", times, None, 1.5, observed=np.abs(Y).clip(0.1, 1.5))
 
 
-def correlated():
-    root = pm.LKJCholeskyCov("root", n=2, eta=2, sd_dist=pm.Exponential.dist(1))[0]
-    pm.MvNormal("y", pm.Normal("x"), chol=root, observed=Y.reshape(6, 2))
+def ordinal():
+    cuts = pm.Normal("cuts", [-1, 1], transform=pm.distributions.transforms.ordered)
+    pm.OrderedLogistic("y", pm.Normal("x") ** 3 * Y, cuts, observed=GROUP)
 
 
 def density_of(build):
@@ -51,9 +52,10 @@ def density_of(build):
     return model, Submodel.from_pymc("m", model, ["x"]).source.density()
 
 
-@pytest.mark.parametrize("build", [grouped, mixed, counted, censored, correlated])
+@pytest.mark.parametrize("build", [grouped, mixed, counted, censored, ordinal])
 def test_the_density_and_gradient_are_pymcs(build, rng):
     model, density = density_of(build)
+    assert isinstance(density._evaluator, Interpreted)
     states = density.snapshot.initial_state + rng.normal(0, 0.3, (5, density.size))
     logp, variables = model.logp(), model.value_vars
     reference = pytensor.function(variables, [logp, *pt.grad(logp, variables)], PYTHON)
@@ -105,13 +107,29 @@ def test_an_easy_model_is_fitted_without_compiling(rng, monkeypatch):
     assert draws.shared.std() == pytest.approx(truth.std(), rel=4 / draws.ess**0.5)
 
 
-def test_a_funnel_is_left_to_nuts(rng, monkeypatch):
-    def funnel():
-        pm.Normal("z", 0, pt.exp(pm.Normal("x", 0, 1.5)), shape=8)
+def test_a_thin_curved_ridge_is_left_to_nuts(rng, monkeypatch):
+    def ridge():
+        pm.Normal("y", pm.Normal("x", 0, 10) - pm.Normal("z") ** 2, 0.03, observed=0)
 
     def nuts(*_):
         raise InterruptedError
 
     monkeypatch.setattr(ModelDensity, "nuts", nuts)
     with pytest.raises(InterruptedError):
-        density_of(funnel)[1].sample(1000, 4, rng)
+        density_of(ridge)[1].sample(1000, 4, rng)
+
+
+@pytest.mark.parametrize(("light", "sd", "centre"), [(0.05, 1, 3), (0.1, 2, 12)])
+def test_a_light_distant_mode_keeps_its_weight(light, sd, centre):
+    with pm.Model() as model:
+        x = pm.Normal("x", 0, 100)
+        parts = pm.Normal.dist([0, centre], [0.05, sd])
+        pm.Potential("p", pm.math.logsumexp(pm.logp(parts, x) + np.log([1 - light, light])))
+        pm.Normal("y", x, 1000, observed=0)
+    submodels = [
+        Submodel.from_pymc("modes", model, ["x"], prior_potentials=[]),
+        Submodel.from_summary("vague", ["x"], 0, (-200, 200), prior="flat"),
+    ]
+    fit = Meld(submodels, pooling.ProductOfExperts()).sample(random_seed=1, progressbar=False)
+    mean, square = light * centre, light * (centre**2 + sd**2) + (1 - light) * 0.05**2
+    assert_matches(fit, {"x": (mean, np.sqrt(square - mean**2))})
