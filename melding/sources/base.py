@@ -76,7 +76,7 @@ class Draws:
             state=np.concatenate([self.state, other.state]),
             log_weight=np.concatenate([self.log_weight, other.log_weight]),
             ess=self.ess + other.ess,
-            r_hat=other.r_hat if share >= 0.5 else self.r_hat,
+            r_hat=np.maximum(self.r_hat * (share < 0.5), other.r_hat * (share > 0.2)),
             divergent=(1 - share) * self.divergent + share * other.divergent,
         )
 

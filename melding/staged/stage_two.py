@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from melding.arrays import Array, resample, slopes
+from melding.arrays import Array, resample, slopes, standardised_moment
 from melding.densities import Mixture, Sample
 from melding.errors import UnreliableResult
 from melding.kernels import (
@@ -30,6 +30,7 @@ from melding.staged.stage_one import StageOne
 from melding.staged.terms import BoundFactor, Evaluated, support_term
 
 CANDIDATES = 512  # starting points tried
+HEAVY_KURTOSIS = 8
 MOST_JUMPING = 12  # columns in a link that independent proposals can serve
 
 
@@ -116,12 +117,14 @@ class StageTwo:
     def _leaps(self, continuous: Array) -> Iterator[Move]:
         """Keep an awkward fit's modes on offer, since the chains may all leave a light one."""
         for name, model in self.evaluated.items():
-            fit, coordinates = self.stage_one.fit(name), model.coordinates
-            awkward = self.graph.sources[name].has_data and not fit.easy
-            if awkward and len(coordinates) <= MOST_JUMPING and set(coordinates) <= set(continuous):
-                states = np.hstack([model.scale.to_real(fit.shared), fit.state[:, model.own]])
-                kept = states[resample(fit.weights, 4000, self.rng)]
-                yield Leap(coordinates, Mixture(4).fit(Sample.of(kept), self.rng))
+            fit, coordinates = self.stage_one.first[name], model.coordinates
+            free = len(coordinates) <= MOST_JUMPING and set(coordinates) <= set(continuous)
+            if not free or not self.graph.sources[name].has_data:
+                continue
+            states = np.hstack([model.scale.to_real(fit.shared), fit.state[:, model.own]])
+            states = states[resample(fit.weights, 4000, self.rng)]
+            if not fit.easy or standardised_moment(states, 4).max() > HEAVY_KURTOSIS:
+                yield Leap(coordinates, Mixture(4).fit(Sample.of(states), self.rng))
 
     def _starts(self, region: Array, size: int) -> tuple[Array, Array]:
         rng, count = self.rng, max(CANDIDATES, 4 * size)
