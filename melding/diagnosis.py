@@ -150,9 +150,10 @@ def _mixing(row: pd.Series) -> str:
 
 def _stage_one(name: str, row: pd.Series) -> Iterator[Finding]:
     stage, role = f"Stage one: {name} ({row['role']})", row["role"]
-    yield Finding(stage, f"{row['draws']:,} draws, {_mixing(row)}. {_ROLES.get(role, '')}".strip())
     if role == "evaluated":
+        yield Finding(stage, _ROLES[role])
         return
+    yield Finding(stage, f"{row['draws']:,} draws, {_mixing(row)}. {_ROLES.get(role, '')}".strip())
     yield from _chains(stage, row)
     if pd.notna(row["overlap"]):
         text = (

@@ -126,6 +126,13 @@ def split_index(text: str) -> tuple[str, list[str]]:
 def locate(submodel: str, local: str, layouts: Mapping[str, Layout]) -> tuple[str, Array, Layout]:
     """The variable that a local name refers to, with the positions and layout it picks."""
     variable, index = (local, []) if local in layouts else split_index(local)
+    stem, *numbers = variable.split(".")
+    if variable not in layouts and stem in layouts and all(map(str.isdecimal, numbers)):
+        element = ", ".join(str(int(number) - 1) for number in numbers)
+        raise SpecificationError(
+            f"Sub-model {submodel!r} has no variable {variable!r}. Elements count from 0 here, so "
+            f"Stan's column of that name is '{stem}[{element}]'."
+        )
     if variable not in layouts:
         raise unknown_name(f"Sub-model {submodel!r} has no variable", variable, layouts)
     return variable, *layouts[variable].pick(index, f"Sub-model {submodel!r}, {local!r}")

@@ -93,7 +93,6 @@ class Nuts:
             self.chains, self.divergent = self._run()
 
     def _run(self) -> tuple[Array, float]:
-
         size = self.length * self.thin, self.settings.chains
         states, divergent = self.density.nuts(self.starts, *size, self.rng, self.caution)
         return states[:, :: self.thin], divergent
@@ -114,9 +113,10 @@ class Nuts:
 
 
 def gibbs(target: Target, settings: Settings, rng: np.random.Generator) -> Sampler:
-    """Hamiltonian moves, in turn with Metropolis moves along integers and between modes."""
-    integer = target.density.integer
-    moves = free_moves(np.flatnonzero(~integer), np.flatnonzero(integer), target.links())
+    """Hamiltonian moves, in turn with Metropolis moves along integers, funnels and modes."""
+    integer, hierarchy = target.density.integer, target.density.hierarchy
+    continuous, whole = np.flatnonzero(~integer), np.flatnonzero(integer)
+    moves = free_moves(continuous, whole, target.links(), hierarchy=hierarchy)
     sampler = Sampler(Population([density_term(target.density)], target.starts(rng)), moves, rng)
     sampler.warm_up(settings.population)
     progress.mover()(0.3)

@@ -15,7 +15,7 @@ from melding.densities.normals import NormalMixture
 from melding.kernels.carry import Carry
 from melding.kernels.target import Population
 
-MOST_PARENTS = 16
+MOST_PARENTS = 30
 # Each member's likelihood is tried with these precisions, over that of its draws.
 _PRECISIONS = np.geomspace(0.02, 2, 21)
 
@@ -23,19 +23,19 @@ _PRECISIONS = np.geomspace(0.02, 2, 21)
 @dataclass(frozen=True, eq=False)
 class Hierarchy:
     members: Array
-    parents: Array
-    # From states, each member's prior location and scale. Neither depends on a member, and every
-    # continuous coordinate that the scale depends on is a parent.
-    prior: Callable[[Array], tuple[Array, Array]]
+    parents: Array  # they include all that the scale depends on and that other moves could change
+    inputs: Array  # all that the location or the scale depends on; no member is among them
+    prior: Callable[[Array], tuple[Array, Array]]  # from states, each member's location and scale
 
 
 class ParentMove:
     """Proposes new parents, and takes the members along."""
 
     def __init__(self, hierarchy: Hierarchy, movable: Array) -> None:
-        self.members, self.parents, self.prior = vars(hierarchy).values()
+        self.members, self.parents, inputs, self.prior = vars(hierarchy).values()
         self.block = np.concatenate([self.parents, self.members])
-        self.movable, self.stride = movable, 2 / len(self.parents) ** 0.5
+        # Were an input carried along, the way back would place the members differently.
+        self.movable, self.stride = np.setdiff1d(movable, inputs), 2 / len(self.parents) ** 0.5
 
     def conditional(self, states: Array) -> tuple[Array, Array]:
         """Each member's approximate mean and sd, given the parents."""
@@ -54,11 +54,10 @@ class ParentMove:
 
     def step(self, population: Population, rng: np.random.Generator, tuning: bool) -> None:
         chains = len(population)
-        if len(self.parents) <= 6:
-            offered = self.proposal.sample(chains, rng)
-            both = np.vstack([population.states[:, self.parents], offered])
-            before, after = self.proposal.log_density(both).reshape(2, -1)
-            self._offer(population, offered, before - after, rng)
+        offered = self.proposal.sample(chains, rng)
+        both = np.vstack([population.states[:, self.parents], offered])
+        before, after = self.proposal.log_density(both).reshape(2, -1)
+        self._offer(population, offered, before - after, rng)
         for _ in range(1 + len(self.parents) // 3):
             noise = self.normal.sample(chains, rng) - self.normal.means
             step = noise * self.stride * np.exp(rng.uniform(-1, 0.7, (chains, 1)))

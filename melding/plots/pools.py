@@ -50,7 +50,9 @@ def priors(
         marker = "o" if graph.support.integer[column] and len(axis) < 40 else ""
         for curve, height in heights.items():
             area = np.nansum(height) * np.diff(axis).mean()
-            (drawn[curve.label],) = axes.plot(axis, height / area, marker=marker, **curve.look)
+            # Broad, so that a prior still shows under a pool that follows it.
+            look: dict = {"lw": 5, "alpha": 1 if curve.pooled else 0.6} | curve.look
+            (drawn[curve.label],) = axes.plot(axis, height / area, marker=marker, **look)
         ends = np.quantile(view.region[:, column], [0.025, 0.975])
         band = axes.axvspan(*ends, color="#ececec", zorder=0)
         axes.set(xlabel=canvas.text(graph.column_names[column]), yticks=[])
@@ -59,7 +61,7 @@ def priors(
         inner = curves[:, len(axis) // 40 : len(axis) - len(axis) // 40]
         axes.set_ylim(0, min(1.05 * curves.max(), 1.5 * inner.max()))
         axes.spines["left"].set_visible(False)
-    canvas.legend(figure, [*drawn.items(), ("roughly where the meld lies", band)])
+    canvas.legend(figure, [*drawn.items(), ("where the sources' posteriors overlap", band)])
     note = "Each curve has unit area over the range shown. " + _SLICED * (len(graph.support) > 1)
     canvas.footnote(figure, note)
     return figure

@@ -43,7 +43,8 @@ class Ranges:
         op = rv.owner.op
         if rv.dtype.startswith(("int", "uint", "bool")):
             return self._of_integer(rv)
-        lower, upper = ANYWHERE
+        # PyMC gives this one no transform.
+        lower, upper = (0.0, 1.0) if type(op).__name__ == "LogitNormal" else ANYWHERE
         for transform in chained(self.transforms[rv]) + chained(_default_transform(op, rv)):
             own = self.of_transform(transform, rv)
             lower, upper = np.maximum(lower, own[0]), np.minimum(upper, own[1])

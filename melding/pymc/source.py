@@ -12,10 +12,10 @@ import pymc as pm
 
 from melding.arrays import Array, effective_count
 from melding.errors import SpecificationError
+from melding.pymc.centring import centred
 from melding.pymc.compile import batched
 from melding.pymc.density import ModelDensity, Rebuilt
 from melding.pymc.given import check_scores, given_states
-from melding.pymc.hierarchy import centred
 from melding.pymc.plated import add_plate
 from melding.pymc.prior import PriorPart
 from melding.pymc.shared import find, make_evaluable

@@ -67,8 +67,13 @@ def to_html(
         attrs=first.attrs,
         images=images,
         conflict=conflict,
+        doubtful_priors=[] if conflict is None else _doubtful_priors(conflict),
         disagreement=conflict is not None and disagreement(conflict),
     )
+
+
+def _doubtful_priors(conflict: pd.DataFrame) -> list[str]:
+    return list(conflict.index[conflict["prior_p_value"] < 0.05 / len(conflict)])
 
 
 def meld_html(meld: Meld) -> str:

@@ -21,6 +21,7 @@ def _of(model: Evaluated) -> Hierarchy | None:
     return Hierarchy(
         places[own.members],
         places[own.parents],
+        places[own.inputs],
         lambda states: own.prior(model.local(states[:, model.coordinates])),
     )
 
@@ -28,20 +29,21 @@ def _of(model: Evaluated) -> Hierarchy | None:
 def movable_hierarchy(models: Iterable[Evaluated], continuous: Array) -> Hierarchy | None:
     """The models' hierarchies as one, as far as they lie among the ``continuous`` coordinates."""
     parts: list[tuple[Hierarchy, Array]] = []
-    members = parents = continuous[:0]
+    members = parents = inputs = continuous[:0]
     for own in filter(None, map(_of, models)):
-        free = np.isin(own.members, np.setdiff1d(continuous, np.union1d(members, parents)))
+        free = np.isin(own.members, np.setdiff1d(continuous, np.union1d(members, inputs)))
         joined = np.union1d(parents, np.intersect1d(own.parents, continuous))
-        if free.any() and len(joined) <= MOST_PARENTS and not np.isin(joined, members).any():
+        if free.any() and len(joined) <= MOST_PARENTS and not np.isin(own.inputs, members).any():
             parts.append((own, free))
             members, parents = np.append(members, own.members[free]), joined
+            inputs = np.union1d(inputs, own.inputs)
 
     def prior(states: Array) -> tuple[Array, Array]:
         each = [np.array(own.prior(states))[..., free] for own, free in parts]
         location, scale = np.concatenate(each, axis=2)
         return location, scale
 
-    return Hierarchy(members, parents, prior) if len(parents) else None
+    return Hierarchy(members, parents, inputs, prior) if len(parents) else None
 
 
 def pinched(models: Iterable[Evaluated], supplies: dict[str, Supply], states: Array) -> set[str]:

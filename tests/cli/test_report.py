@@ -9,8 +9,11 @@ from xml.etree import ElementTree
 import numpy as np
 import pandas as pd
 import pytest
+from scipy import stats
 
+import melding
 from melding.cli import main
+from melding.report import to_html
 
 NAMES = ["<b>", "=1+1", "$x^$", '@A1 & "日本"']
 SPECIFICATION = """
@@ -93,3 +96,11 @@ def test_a_browser_shows_names_as_text(results, tmp_path):
         subprocess.run(command, capture_output=True, check=True, timeout=120).stdout.decode()
     )
     assert set(NAMES) <= page.texts and "b" not in page.tags
+
+
+def test_a_prior_that_disagrees_is_named_in_words():
+    doubtful = melding.Submodel.from_summary("far", ["x"], 1.7, (0, 3.4), prior=stats.norm(6, 1.5))
+    vague = melding.Submodel.from_summary("near", ["x"], 0, (-1, 1), prior=stats.norm(0, 9))
+    meld, quiet = melding.Meld([doubtful, vague]), {"random_seed": 1, "progressbar": False}
+    page = to_html(meld.sample(**quiet), conflict=meld.conflict(**quiet))
+    assert "The prior of far disagrees" in page and "The prior of near" not in page

@@ -50,6 +50,7 @@ def summary(estimate, interval, **options):
 
 
 MISTAKES = {
+    r"column of that name is 'x\[0\]'": lambda: live("a", pm.Normal, ["x.1"]),
     "'a' has no variable 'xx'. Did you mean 'x'": lambda: live("a", pm.Normal, ["xx"]),
     "'y' is observed": lambda: live("a", pm.Normal, ["y"]),
     "no element 3.*0 to 2": lambda: live("a", pm.Normal, {"x": "x[3]"}, shape=3),

@@ -7,6 +7,7 @@ from scipy import stats
 
 import melding
 from melding import Meld, Submodel, pooling
+from melding.kernels.hierarchy import MOST_PARENTS
 from tests.gaussian import assert_matches
 
 Y, SE = np.array([1.3, 0.2, -0.1, 0.9, 0.4, 1.4]), np.array([0.6, 0.5, 0.9, 0.7, 0.4, 1.0])
@@ -33,10 +34,11 @@ def assert_right(fit, owner):
 
 
 @pytest.mark.parametrize("centred", [True, False])
-def test_a_split_at_the_members_reaches_the_neck(centred):
+@pytest.mark.parametrize("method", ["staged", "joint"])
+def test_a_split_at_the_members_reaches_the_neck(centred, method):
     with pm.Model() as model:
         pm.Normal("y", population(centred), SE, observed=Y)
-    assert_right(melding.split(model, at=["theta"]).sample(**QUIET), "theta_prior")
+    assert_right(melding.split(model, at=["theta"]).sample(method=method, **QUIET), "theta_prior")
 
 
 def test_studies_as_draws_meet_a_non_centred_population(rng):
@@ -68,6 +70,7 @@ FORMS = {
     "regression": (lambda mu, tau, z: mu * np.arange(3.0) + z / tau, True),
     "log": (lambda mu, tau, z: pm.math.exp(mu + tau * z), True),
     "logit": (lambda mu, tau, z: pm.math.invlogit(mu + tau * z), True),
+    "clipped": (lambda mu, tau, z: mu + pm.math.maximum(tau - 0.3, 0) * z, False),
     "square": (lambda mu, tau, z: mu + tau * z * z, False),
     "inverse": (lambda mu, tau, z: mu + tau / z, False),
     "sum": (lambda mu, tau, z: mu + tau * z.cumsum(), False),
@@ -82,8 +85,24 @@ def test_centring_keeps_the_prior(form, rng):
         theta = pm.Deterministic("theta", function(pm.Normal("mu"), pm.Gamma("tau", 4, 8), z))
     source = Submodel.from_pymc("m", model, ["theta"]).source
     assert source.evaluable == linear
+    assert (source.support.upper == 1).all() == (form == "logit")
     draws = source.sample(1000, 4, rng)
     variables = {name: values for name, (_, values) in source.variables(draws.state).items()}
     expected = pm.draw([theta, z], 2000, random_seed=1, mode="FAST_COMPILE")
     for name, theirs in zip(["theta", "z"], expected, strict=True):
         assert stats.ks_2samp(variables[name][:, 2], theirs[:, 2]).pvalue > 1e-3
+
+
+@pytest.mark.parametrize("coefficients", [10, MOST_PARENTS + 2])
+def test_a_meta_regression_with_many_coefficients(coefficients, rng):
+    design = rng.normal(size=(40, coefficients)) / coefficients**0.5
+    y = rng.normal(design @ rng.normal(size=coefficients), 1.0)
+    with pm.Model() as model:
+        location = design @ pm.Normal("b", shape=coefficients)
+        pm.Normal("y", pm.Normal("theta", location, pm.HalfNormal("tau")), 0.5, observed=y)
+    tau = np.arange(0.005, 3, 0.01)
+    spreads = [design @ design.T + (scale**2 + 0.25) * np.eye(len(y)) for scale in tau]
+    weights = [stats.multivariate_normal(cov=s).pdf(y) for s in spreads] * stats.norm.pdf(tau)
+    mean = np.average(tau, weights=weights)
+    truth = mean, np.average((tau - mean) ** 2, weights=weights) ** 0.5
+    assert_matches(melding.split(model, at=["theta"]).sample(**QUIET), {"theta_prior::tau": truth})
