@@ -7,6 +7,7 @@ from typing import Any
 
 import numba
 import numpy as np
+import pytensor
 import pytensor.tensor as pt
 from numba import types
 from numba.core import cgutils
@@ -25,7 +26,9 @@ _DOUBLES = types.CPointer(types.double)
 class Compiled:
     def __init__(self, vector: Any, log_density: Any) -> None:
         self.size, self._row_seconds = vector.type.shape[0], 0.0
-        with COMPILING, warnings.catch_warnings():
+        # With fast math, fresh code and cached code round differently, and so draw differently.
+        exactly = pytensor.config.change_flags(numba__fastmath=False)
+        with COMPILING, exactly, warnings.catch_warnings():
             warnings.simplefilter("ignore", numba.NumbaWarning)
             log_density = stabilised(log_density)
             gradient = pt.grad(log_density, vector, disconnected_inputs="ignore")
