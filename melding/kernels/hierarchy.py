@@ -32,10 +32,11 @@ class ParentMove:
     """Proposes new parents, and takes the members along."""
 
     def __init__(self, hierarchy: Hierarchy, movable: Array) -> None:
-        self.members, self.parents, inputs, self.prior = vars(hierarchy).values()
+        self.members, self.parents = hierarchy.members, hierarchy.parents
+        self.prior, self.stride = hierarchy.prior, 2 / len(self.parents) ** 0.5
         self.block = np.concatenate([self.parents, self.members])
         # Were an input carried along, the way back would place the members differently.
-        self.movable, self.stride = np.setdiff1d(movable, inputs), 2 / len(self.parents) ** 0.5
+        self.movable = np.setdiff1d(movable, hierarchy.inputs)
 
     def conditional(self, states: Array) -> tuple[Array, Array]:
         """Each member's approximate mean and sd, given the parents."""
@@ -45,7 +46,7 @@ class ParentMove:
 
     def adapt(self, population: Population, recent: Array, rng: np.random.Generator) -> None:
         self.carry = Carry(
-            population, self.block, self.movable, recent, recent[:, self.block], True
+            population, self.block, self.movable, recent, recent[:, self.block], by_term=True
         )
         states = recent[:: max(1, len(recent) // 1000), : population.states.shape[1]]
         self.precision, self.pull = _likelihoods(states[:, self.members], *self.prior(states))

@@ -53,7 +53,10 @@ def centred(snapshot: Snapshot, names: Sequence[str | None]) -> Any:
             if (rv := next((rv for rv in needs if not needs[rv] & needs.keys()), None)) is None:
                 return None
             del needs[rv]
-            _add_centred(transplant, rv, *forms[rv]) if rv in forms else transplant.add_free(rv)
+            if rv in forms:
+                _add_centred(transplant, rv, *forms[rv])
+            else:
+                transplant.add_free(rv)
         freed = {form[0] for form in forms.values()}
         for variable in [*forms, *(v for v in snapshot.deterministics if v not in freed)]:
             transplant.add_deterministic(variable)

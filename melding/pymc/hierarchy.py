@@ -22,6 +22,7 @@ def find_hierarchy(snapshot: Snapshot) -> Hierarchy | None:
     places = snapshot.state_places
     scaled = [rv for rv in places if _has_scale(snapshot, rv)]
     priors = {rv: rv.owner.op.dist_params(rv.owner)[-2:] for rv in scaled}
+    # Adding 0 makes a scale that is itself a variable count as its own parent.
     priors = {rv: prior for rv, prior in priors.items() if snapshot.parents(prior[1] + 0)}
     members = [rv for rv in priors if not any(rv in snapshot.ancestors(other) for other in priors)]
     if sum(len(places[rv]) for rv in members) < 2:
