@@ -54,6 +54,7 @@ class Run:
         self.region = first_region(plan.graph, stage_one.first, self.rng, _known(plan))
         stage_one.tilts.clear()
         self.barred: set[str] = set()  # from supplying
+        self.favoured: set[str] = set()  # to supply, whatever their overlap seems to be
         self.repairs: list[str] = []
 
     def finish(self) -> Outcome:
@@ -105,7 +106,8 @@ class Run:
         """About how many effective draws it would supply, or 0 if it had better not."""
         graph, draws = self.plan.graph, self.stage_one.fit(source.name)
         columns = graph.columns[source.name]
-        if graph.is_mixed_member(source.name) and source.name not in self.barred:
+        must = graph.is_mixed_member(source.name) or source.name in self.favoured
+        if must and source.name not in self.barred:
             return max(draws.effective(draws.weights), 1.0)
         if source.name in self.barred or (source.evaluable and not source.has_data):
             return 0.0
@@ -232,11 +234,21 @@ class Run:
             if _is_worn(outcome.shared, one.key(name), one.fit(name).worth)
             and not self.plan.graph.is_mixed_member(name)
         ]
-        if worn:
-            self.repairs += [f"{name!r} left too few useful draws to supply" for name in worn]
-            self.barred.update(worn)
+        self.repairs += [f"{name!r} left too few useful draws to supply" for name in worn]
+        self.barred.update(worn)
+        rough = [] if worn else self._roughest_message(outcome.shared)
+        self.repairs += [f"{name!r} had too rough an estimate, so it supplied" for name in rough]
+        self.favoured.update(rough)
+        if worn or rough:
             self._plan()
-        return bool(worn)
+        return bool(worn or rough)
+
+    def _roughest_message(self, budget: Budget) -> list[str]:
+        """One whose error alone would have the run refused, and whose draws are still untried."""
+        keys = budget.earlier.keys() & map(self.stage_one.key, self.plan.named(Role.MESSAGE))
+        worth = {key.submodel: budget.ess(budget.earlier[key]).min() for key in keys}
+        untried = sorted(worth.keys() - self.barred - self.favoured, key=lambda n: (worth[n], n))
+        return [name for name in untried[:1] if worth[name] < convergence.LEAST_ESS]
 
 
 def _known(plan: Plan) -> list[BoundFactor]:
