@@ -6,8 +6,6 @@ import warnings
 from dataclasses import dataclass
 
 import numpy as np
-from sklearn.exceptions import ConvergenceWarning
-from sklearn.mixture import GaussianMixture
 
 from melding.arrays import Array, LogDensity, resample
 from melding.densities.normals import NormalMixture
@@ -90,6 +88,10 @@ class Mixture:
     start: NormalMixture | None = None
 
     def fit(self, sample: Sample, rng: np.random.Generator) -> NormalMixture:
+        # Slow to import, and many melds fit no mixture.
+        from sklearn.exceptions import ConvergenceWarning
+        from sklearn.mixture import GaussianMixture
+
         overall = NormalMixture.fit_normal(sample.points, sample.weights)
         # scikit-learn takes no weights. Twice the effective size loses little to resampling.
         size = int(np.clip(2 * sample.effective, 200, 20_000))
