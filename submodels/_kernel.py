@@ -5,7 +5,10 @@ A recursion written this way compiles and runs many times faster than a ``scan``
 
 import hashlib
 import inspect
+import os
 from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from typing import Any
 
 import numba
@@ -23,18 +26,27 @@ from pytensor.tensor.rewriting.basic import register_canonicalize
 # With fast math, a kernel would round differently when fresh than when loaded from the cache.
 compiled = numba.njit(cache=True, nogil=True, error_model="numpy", fastmath=False)
 
+_THREADS = min(os.cpu_count() or 1, 4)
+_LEAST_ROWS = 8  # for a thread to be worth waking
+
 
 def apply_kernel(
-    kernel: Callable, parameters: Sequence[TensorVariable], data: Any, n_values: int = 1
+    kernel: Callable,
+    parameters: Sequence[TensorVariable],
+    data: Any,
+    n_values: int = 1,
+    slow: bool = False,
 ) -> TensorVariable:
     """Evaluate ``kernel(parameters, data, values, jacobians)``, which fills the last two.
 
     ``parameters`` are scalars, and ``data`` is a vector. The kernel is given rows of parameters,
     and zeros shaped (row, n_values) and (row, n_values, parameter). The second is empty unless a
     gradient is wanted. The result is differentiable once, in the parameters.
+
+    A ``slow`` kernel takes tens of microseconds a row and releases the GIL, so threads share it.
     """
     parameters = pt.stack(pt.broadcast_arrays(*parameters), axis=-1).astype("float64")
-    return _apply(_Kernel(kernel, n_values), parameters, data)
+    return _apply(_Kernel(kernel, n_values, slow=slow), parameters, data)
 
 
 def apply_with_adjoint(
@@ -63,8 +75,9 @@ class _Kernel(Op):
         has_jacobian: bool = False,
         adjoint: Callable | None = None,
         is_adjoint: bool = False,
+        slow: bool = False,
     ) -> None:
-        self.kernel, self.n_values = kernel, n_values
+        self.kernel, self.n_values, self.slow = kernel, n_values, slow
         self.has_jacobian, self.adjoint, self.is_adjoint = has_jacobian, adjoint, is_adjoint
         self.gufunc_signature = "(p),(d)->(v),(v,p)" if has_jacobian else "(p),(d)->(v),(v,z)"
 
@@ -83,7 +96,15 @@ class _Kernel(Op):
         ]
 
     def perform(self, node: Apply, inputs: list[np.ndarray], outputs: list[list]) -> None:
-        outputs[0][0], outputs[1][0] = _on_rows(self)(*inputs)
+        (parameters, data), on_rows = inputs, _on_rows(self)
+        threads = min(len(parameters) // _LEAST_ROWS, _THREADS) if parameters.ndim > 1 else 1
+        if not self.slow or threads < 2:
+            outputs[0][0], outputs[1][0] = on_rows(parameters, data)
+            return
+        ours, *others = np.array_split(parameters, threads)
+        running = [_pool(os.getpid()).submit(on_rows, part, data) for part in others]
+        parts = [on_rows(ours, data), *(part.result() for part in running)]
+        outputs[0][0], outputs[1][0] = map(np.concatenate, zip(*parts, strict=True))
 
     def connection_pattern(self, node: Apply) -> list[list[bool]]:
         return [[True, True], [False, False]]
@@ -93,11 +114,17 @@ class _Kernel(Op):
             adjoint = _Kernel(self.adjoint, inputs[0].type.shape[-1], is_adjoint=True)
             gradient = adjoint(pt.concatenate([inputs[0], cotangents[0]], axis=-1), inputs[1])[0]
         elif not self.is_adjoint and isinstance(cotangents[1].type, DisconnectedType):
-            jacobian = _Kernel(self.kernel, self.n_values, True)(*inputs)[1]
+            jacobian = _Kernel(self.kernel, self.n_values, True, slow=self.slow)(*inputs)[1]
             gradient = pt.sum(cotangents[0][..., None] * jacobian, axis=-2)
         else:
             gradient = grad_not_implemented(self, 0, inputs[0], "no second derivatives")
         return [gradient, DisconnectedType()()]
+
+
+@cache
+def _pool(process: int) -> ThreadPoolExecutor:
+    """One for each process, since threads do not survive a fork."""
+    return ThreadPoolExecutor(_THREADS)
 
 
 def _on_rows(op: _Kernel) -> Callable:

@@ -1,6 +1,7 @@
 """The log mass of the owls' counts, with the population summed out by forward-backward passes.
 
-The compiled parts allocate nothing, which halves the time that Numba takes over them.
+The passes are one function that allocates nothing. Numba takes half as long again over helpers,
+since it optimises each of them twice, and twice as long over allocations.
 """
 
 import math
@@ -16,7 +17,9 @@ _LOG_BAND = 30.0
 _LEAST_CHANCE = 1e-18  # of one owl's largest brood in the sum
 _PADDING = 8
 
-_compiled = numba.njit(cache=True, error_model="numpy", fastmath={"reassoc", "contract"})
+_compiled = numba.njit(
+    cache=True, nogil=True, error_model="numpy", fastmath={"reassoc", "contract"}
+)
 
 
 @register_jitable
@@ -29,15 +32,8 @@ def counts_log_mass(
     masses, bands = np.zeros((years, width)), np.zeros((years, 2), np.uint64)
     size = (_count_masses(counts, masses, bands) + _PADDING) // 4 * 4
     moves, filtered = np.zeros(2 * size * size), np.zeros((years, size))
-    scales, first, second = np.zeros(years), np.zeros(size), np.zeros(size)
-    for row in range(len(parameters)):
-        recruitment, survival = parameters[row, 0], parameters[row, 1]
-        _transitions(recruitment, survival, moves, first)
-        value = values[row, 0] = _forward(moves, masses, bands, filtered, scales)
-        if jacobians.size and value > -np.inf:
-            jacobians[row, 0, 0], jacobians[row, 0, 1] = _backward(
-                recruitment, survival, moves, masses, bands, filtered, scales, first, second
-            )
+    scales, spare = np.zeros(years), np.zeros((2, size))
+    _passes(parameters, values, jacobians, masses, bands, moves, filtered, scales, spare)
 
 
 @_compiled
@@ -60,98 +56,92 @@ def _count_masses(counts: np.ndarray, masses: np.ndarray, bands: np.ndarray) -> 
 
 
 @_compiled
-def _add_rows(total: np.ndarray, rows: np.ndarray, stride: int, weights: np.ndarray) -> None:
-    """Add weights[j] * rows[j * stride + m] to each total[m]. Four at a time saves most stores."""
-    for j in range(0, len(weights) - 3, 4):
-        a, b, c, d = weights[j], weights[j + 1], weights[j + 2], weights[j + 3]
-        # Unsigned indices spare the test for negative ones, which would stop vectorisation.
-        at, step = np.uint64(j * stride), np.uint64(stride)
-        for m in range(np.uint64(len(total))):
-            total[m] += (a * rows[at + m] + b * rows[at + step + m]) + (
-                c * rows[at + step + step + m] + d * rows[at + step + step + step + m]
-            )
-
-
-@_compiled
-def _transitions(recruitment: float, survival: float, moves: np.ndarray, one: np.ndarray) -> None:
+def _passes(
+    parameters: np.ndarray,
+    values: np.ndarray,
+    jacobians: np.ndarray,
+    masses: np.ndarray,
+    bands: np.ndarray,
+    moves: np.ndarray,
+    filtered: np.ndarray,
+    scales: np.ndarray,
+    spare: np.ndarray,
+) -> None:
     """Row n of ``moves`` is as many zeros as there are sizes, then the chance of each after n.
 
-    It is the row before, convolved with what one owl leaves, which ``one`` holds in reverse.
+    Sums take four rows at a time, which saves most stores. Unsigned indices spare the test for
+    negative ones, which would stop vectorisation.
     """
-    size, terms = len(one), 0
-    before, recruits = 0.0, np.exp(-recruitment)
-    while terms < size and (terms % 4 or terms < recruitment + 2 or before > _LEAST_CHANCE):
-        one[size - 1 - terms] = (1 - survival) * recruits + survival * before
-        terms += 1
-        before, recruits = recruits, recruits * recruitment / terms
-    moves[size] = 1.0
-    for start in range(3 * size, len(moves), 2 * size):
-        row = moves[start : start + size]
+    size, one, stride = filtered.shape[1], np.uint64(1), np.uint64(2 * filtered.shape[1])
+    for row in range(len(parameters)):
+        recruitment, survival = parameters[row, 0], parameters[row, 1]
+
+        # Each row of moves is the one before, convolved with what one owl leaves.
+        leaves, terms, before, recruits = spare[0], 0, 0.0, np.exp(-recruitment)
+        while terms < size and (terms % 4 or terms < recruitment + 2 or before > _LEAST_CHANCE):
+            leaves[terms] = (1 - survival) * recruits + survival * before
+            terms += 1
+            before, recruits = recruits, recruits * recruitment / terms
+        moves[size] = 1.0
+        for start in range(3 * size, len(moves), 2 * size):
+            now = moves[start:]
+            for m in range(size):
+                now[m] = 0.0
+            for j in range(0, terms, 4):
+                a, b, c, d = leaves[j + 3], leaves[j + 2], leaves[j + 1], leaves[j]
+                last = moves[start - 2 * size - j - 3 :]
+                for m in range(size):
+                    now[m] += (a * last[m] + b * last[m + 1]) + (c * last[m + 2] + d * last[m + 3])
+
+        value, low, high = 0.0, np.uint64(0), np.uint64(0)
+        for year in range(len(masses)):
+            earlier_sizes = range(np.int64(low), np.int64(high), 4)
+            low, high = bands[year, 0], bands[year, 1]
+            now, last, total = filtered[year], filtered[year - 1], 0.0
+            for k in range(low, high):
+                now[k] = FIRST_YEAR_MASS[k] if year == 0 and k < FIRST_YEAR_MASS.size else 0.0
+            for j in earlier_sizes:
+                a, b, c, d = last[j], last[j + 1], last[j + 2], last[j + 3]
+                at = np.uint64((2 * j + 1) * size)
+                on = at + stride + stride
+                for k in range(low, high):
+                    now[k] += (a * moves[at + k] + b * moves[at + stride + k]) + (
+                        c * moves[on + k] + d * moves[on + stride + k]
+                    )
+            for k in range(low, high):
+                now[k] *= masses[year, k]
+                total += now[k]
+            if not total > 1e-290:
+                value = -np.inf
+                break
+            scale = scales[year] = 1 / total
+            for k in range(low, high):
+                now[k] *= scale
+            value += np.log(total)
+        values[row, 0] = value
+        if not jacobians.size or value == -np.inf:
+            continue
+
+        # Backwards. A recruit shifts next year's size by one, which gives their expected number.
+        future, past = spare[0], spare[1]
+        parents = offspring = added = 0.0
         for m in range(size):
-            row[m] = 0.0
-        _add_rows(row, moves[start - 2 * size - terms + 1 :], np.int64(1), one[size - terms :])
-
-
-@_compiled
-def _forward(
-    moves: np.ndarray,
-    masses: np.ndarray,
-    bands: np.ndarray,
-    filtered: np.ndarray,
-    scales: np.ndarray,
-) -> float:
-    size, value, start, end = filtered.shape[1], 0.0, np.int64(0), np.int64(0)
-    for year in range(len(masses)):
-        low, high = np.int64(bands[year, 0]), np.int64(bands[year, 1])
-        now, mass, total = filtered[year, low:high], masses[year, low:high], 0.0
-        for m in range(len(now)):
-            known = year == 0 and low + m < FIRST_YEAR_MASS.size
-            now[m] = FIRST_YEAR_MASS[low + m] if known else 0.0
-        if year:
-            rows = moves[(2 * start + 1) * size + low :]
-            _add_rows(now, rows, 2 * size, filtered[year - 1, start : end + 3])
-        for m in range(len(now)):
-            now[m] *= mass[m]
-            total += now[m]
-        if not total > 1e-290:
-            return -np.inf
-        scale = scales[year] = 1 / total
-        for m in range(len(now)):
-            now[m] *= scale
-        value, start, end = value + np.log(total), low, high
-    return value
-
-
-@_compiled
-def _backward(
-    recruitment: float,
-    survival: float,
-    moves: np.ndarray,
-    masses: np.ndarray,
-    bands: np.ndarray,
-    filtered: np.ndarray,
-    scales: np.ndarray,
-    future: np.ndarray,
-    earlier: np.ndarray,
-) -> tuple[float, float]:
-    """The gradient. A recruit shifts next year's size by one, which gives their expected number."""
-    size, one = len(future), np.uint64(1)
-    parents = offspring = added = 0.0
-    for m in range(size):
-        future[m] = masses[-1, m]
-        offspring += m * filtered[-1, m]
-    for year in range(len(masses) - 1, 0, -1):
-        low = bands[year, 0] - one if bands[year, 0] else bands[year, 0]
-        for m in range(size):
-            earlier[m] = 0.0
-        for n in range(bands[year - 1, 0], bands[year - 1, 1]):
-            at, same, plus_one = (n + n + one) * np.uint64(size), 0.0, 0.0
-            for m in range(low, bands[year, 1]):
-                same += moves[at + m] * future[m]
-                plus_one += moves[at + m] * future[m + one]
-            weight = n * filtered[year - 1, n] * scales[year]
-            parents, added = parents + weight * same, added + weight * plus_one * recruitment
-            offspring += weight * same * (year > 1)
-            earlier[n] = masses[year - 1, n] * same * scales[year]
-        future, earlier = earlier, future
-    return score(recruitment, survival, parents, offspring - added, added)
+            future[m] = masses[-1, m]
+            offspring += m * filtered[-1, m]
+        for year in range(len(masses) - 1, 0, -1):
+            low = bands[year, 0] - one if bands[year, 0] else bands[year, 0]
+            for m in range(size):
+                past[m] = 0.0
+            for n in range(bands[year - 1, 0], bands[year - 1, 1]):
+                at, same, plus_one = (n + n + one) * np.uint64(size), 0.0, 0.0
+                for k in range(low, bands[year, 1]):
+                    same += moves[at + k] * future[k]
+                    plus_one += moves[at + k] * future[k + one]
+                weight = n * filtered[year - 1, n] * scales[year]
+                parents, added = parents + weight * same, added + weight * plus_one * recruitment
+                offspring += weight * same * (year > 1)
+                past[n] = masses[year - 1, n] * same * scales[year]
+            future, past = past, future
+        jacobians[row, 0, 0], jacobians[row, 0, 1] = score(
+            recruitment, survival, parents, offspring - added, added
+        )

@@ -146,7 +146,7 @@ def _add_counts(
     parameters = recruitment, pt.sigmoid(intercept + adult), years
     options = {"signature": "(),(),(year)->(year)", "dtype": "int64", "dims": "year"}
     if not latent_counts:
-        logp = _log_mass(counts_log_mass)
+        logp = _log_mass(counts_log_mass, slow=True)
         pm.CustomDist(
             "count", *parameters, logp=logp, random=draw_counts, observed=count, **options
         )
@@ -164,9 +164,9 @@ def _add_counts(
     pm.Poisson("count", population, observed=count, dims="year")
 
 
-def _log_mass(kernel: Any) -> Any:
+def _log_mass(kernel: Any, slow: bool = False) -> Any:
     def logp(value: Any, recruitment: Any, survival: Any, years: Any) -> TensorVariable:
-        return apply_kernel(kernel, [recruitment, survival], value)[..., 0]
+        return apply_kernel(kernel, [recruitment, survival], value, slow=slow)[..., 0]
 
     return logp
 
