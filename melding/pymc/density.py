@@ -149,6 +149,7 @@ class ModelDensity(Rebuilt, StateDensity):
 
 def _lie_apart(chains: Array) -> bool:
     """Whether the chains have settled in different modes."""
+    chains = chains[:, :: max(1, chains.shape[0] * chains.shape[1] // 4000)]
     states = chains.reshape(-1, chains.shape[2])
     white = NormalMixture.fit_normal(states).whiten(states)[0]
     views = np.column_stack([states, white @ parting_direction(white)])

@@ -14,6 +14,7 @@ from melding.kernels.population import LONGEST_WINDOW, efficiency
 from melding.sources.base import Draws, StateDensity
 
 EASY_DRAWS = 8192  # cost no more than the warm-up before them
+SUPPLY_DRAWS = 16_384  # with half as many, a supply brings more error than all of stage two
 MODAL_DRAWS = 32_768  # for a light mode to hold enough of them
 EASY_STEPS, ROUGH_STEPS = 12, 4  # in a trajectory, at most
 EASY_DIVERGENT = 0.001
@@ -80,7 +81,8 @@ def explore_if_easy(
     chains = CHAINS // (1 + rough)
     sampler.warm_up(chains, branch=True, longest=32 if rough else 64)
     if sampler.walkers > 1:
-        sampler.draw_until(-(-max(size, EASY_DRAWS) // chains), worth=0.25, most_thin=2)
+        least = EASY_DRAWS if rough else SUPPLY_DRAWS
+        sampler.draw_until(-(-max(size, least) // chains), worth=0.25, most_thin=2)
         spreads = np.abs(sampler.states - np.median(sampler.states, axis=(0, 1)))
         mixed = min(efficiency(sampler.states), efficiency(spreads)) > 0.15
         if mixed and sampler.divergent <= EASY_DIVERGENT:

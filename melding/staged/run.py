@@ -12,7 +12,6 @@ from melding.kernels import CHAINS
 from melding.plan import Plan, Role, assign_roles, is_better_evaluated
 from melding.pooling.rule import Key
 from melding.sources.base import Source
-from melding.sources.explore import ROUGH_DRAWS
 from melding.staged import checks
 from melding.staged.error import Budget
 from melding.staged.outcome import Outcome
@@ -118,12 +117,12 @@ class Run:
         effective = draws.effective(weights)
         share = effective / draws.effective(draws.weights)
         if source.evaluable:
-            given = self.stage_one.is_given(self.stage_one.key(source.name))
+            given = self.stage_one.is_given(key := self.stage_one.key(source.name))
             serves = (
                 effective >= ENOUGH_FROM_GIVEN if given else share >= 0.2 / (1 + 9 * source.costly)
             )
             # A brief fit is too short to converge, and is run again if it comes to supply.
-            serves &= draws.r_hat.max() < (2 if len(draws) < ROUGH_DRAWS else 1.2)
+            serves &= draws.r_hat.max() < (2 if self.stage_one.is_brief(key) else 1.2)
         elif source.tiltable:
             serves = share >= 0.01 or (len(columns) <= 6 and bool(weights.any()))
         elif graph.parent_name(source.name) != source.name and source.live:

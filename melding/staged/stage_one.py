@@ -86,6 +86,9 @@ class StageOne:
     def is_given(self, key: Key) -> bool:
         return key in self._given
 
+    def is_brief(self, key: Key) -> bool:
+        return key in self._brief
+
     def is_fixed(self, key: Key) -> bool:
         """Whether no more draws can be had."""
         return key in self._given and not (key.posterior and self._source(key).live)
