@@ -91,3 +91,9 @@ class NormalMixture:
         cumulative = np.cumsum(self.weights)
         chosen = np.searchsorted(cumulative, rng.random(size) * cumulative[-1])
         return self.means[chosen] + np.einsum("nij,nj->ni", self.roots[chosen], noise)
+
+    def propose(self, current: Array, rng: np.random.Generator) -> tuple[Array, Array]:
+        """Independent proposals in place of ``current``, and their log Hastings ratios."""
+        offered = self.sample(len(current), rng)
+        before, after = self.log_density(np.vstack([current, offered])).reshape(2, -1)
+        return offered, before - after

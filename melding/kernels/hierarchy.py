@@ -55,10 +55,8 @@ class ParentMove:
 
     def step(self, population: Population, rng: np.random.Generator, tuning: bool) -> None:
         chains = len(population)
-        offered = self.proposal.sample(chains, rng)
-        both = np.vstack([population.states[:, self.parents], offered])
-        before, after = self.proposal.log_density(both).reshape(2, -1)
-        self._offer(population, offered, before - after, rng)
+        offered, log_ratio = self.proposal.propose(population.states[:, self.parents], rng)
+        self._offer(population, offered, log_ratio, rng)
         for _ in range(1 + len(self.parents) // 3):
             noise = self.normal.sample(chains, rng) - self.normal.means
             step = noise * self.stride * np.exp(rng.uniform(-1, 0.7, (chains, 1)))

@@ -94,28 +94,25 @@ class Jump:
         if (not tuning and self.acceptance < 0.03) or rng.random() > self.share:
             return
         current = population.states[:, self.coordinates]
-        offered = self.proposal.sample(len(current), rng)
-        log_density = self.proposal.log_density(np.concatenate([current, offered])).reshape(2, -1)
-        accepted = self.carry.propose(
-            population, offered, offered - current, log_density[0] - log_density[1], rng
-        )
+        offered, log_ratio = self.proposal.propose(current, rng)
+        accepted = self.carry.propose(population, offered, offered - current, log_ratio, rng)
         if tuning:
             self.acceptance += 0.2 * (accepted.mean() - self.acceptance)
 
 
-class Leap(Jump):
+class Leap:
     """Proposals at modes known beforehand, which stay on offer when no chain is in them."""
 
     def __init__(self, coordinates: Array, modes: NormalMixture) -> None:
-        super().__init__(coordinates, coordinates[:0])
+        self.coordinates = coordinates
         self.proposal = NormalMixture.blend([modes, modes.widened(4)], [0.75, 0.25])
 
     def adapt(self, population: Population, recent: Array, rng: np.random.Generator) -> None:
-        points = recent[:, self.coordinates]
-        self.carry = Carry(population, self.coordinates, self.movable, recent, points)
+        self.terms = population.touching(self.coordinates)
 
     def step(self, population: Population, rng: np.random.Generator, tuning: bool) -> None:
-        super().step(population, rng, tuning=False)
+        offered, log_ratio = self.proposal.propose(population.states[:, self.coordinates], rng)
+        population.metropolis(self.coordinates, offered, self.terms, log_ratio, rng)
 
 
 class ModeJumps:

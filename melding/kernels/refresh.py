@@ -61,10 +61,9 @@ class Refresh:
             log_ratio += gain
         if len(self.continuous):
             old = self.shear.residuals(self._features(held), population.states[:, self.continuous])
-            new = self.residuals.sample(len(old), rng)
-            before, after = self.residuals.log_density(np.vstack([old, new])).reshape(2, -1)
+            new, gain = self.residuals.propose(old, rng)
             values.append(self.shear.values(self._features(offered), new))
-            log_ratio += before - after
+            log_ratio += gain
         proposal = np.hstack(values)
         accepted = population.metropolis(self.coordinates, proposal, self.terms, log_ratio, rng)[0]
         held[accepted] = offered[accepted]

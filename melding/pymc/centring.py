@@ -15,7 +15,7 @@ from pytensor.tensor.elemwise import DimShuffle, Elemwise
 from pytensor.tensor.subtensor import AdvancedSubtensor, Subtensor
 
 from melding.pymc.compile import function
-from melding.pymc.hierarchy import family_of
+from melding.pymc.ranges import family_of
 from melding.pymc.snapshot import Snapshot
 from melding.pymc.transplant import Transplant, empty_model
 

@@ -8,6 +8,7 @@ from pymc.logprob.transforms import LogOddsTransform, LogTransform
 from melding.arrays import Array
 from melding.kernels.hierarchy import MOST_PARENTS, Hierarchy
 from melding.pymc.compile import batched, flattened
+from melding.pymc.ranges import family_of
 from melding.pymc.snapshot import Snapshot
 
 _TRANSFORMS: dict[str, type] = {
@@ -53,7 +54,3 @@ def _coordinates(snapshot: Snapshot, variables: set[Any]) -> Array:
 def _has_scale(snapshot: Snapshot, rv: Any) -> bool:
     """Whether its last two parameters are the location and scale of what is sampled."""
     return isinstance(snapshot.transforms[rv], _TRANSFORMS.get(family_of(rv), ()))
-
-
-def family_of(rv: Any) -> str:
-    return type(rv.owner.op).__name__.removesuffix("RV")

@@ -32,18 +32,17 @@ def missed_modes(
     sd = np.maximum(known.std(axis=0), 1e-300)
     # One that is still climbing may be on its way down a funnel, where there is no mass.
     peaks = peaks[(strides < 0.02 * sd).all(axis=1)]
-    if not len(peaks):
+    if not len(peaks) or not len(peaks := peaks[_is_cut_off(density, peaks, known, frame)]):
         return None
-    peaks = peaks[_is_cut_off(density, peaks, known, frame)]
     log_mass = float(np.mean(density.log_density(known) - frame.log_density(known)))
     found: list[NormalMixture] = []
-    while len(peaks) and len(found) < MOST_MODES:
-        heights = density.log_density(peaks)
-        peak, peaks = peaks[heights.argmax()], np.delete(peaks, heights.argmax(), axis=0)
-        if (normal := _laplace(density, peak, sd)) is None:
+    heights, unclaimed = density.log_density(peaks), np.ones(len(peaks), bool)
+    for row in np.argsort(-heights):
+        wanted = unclaimed[row] and len(found) < MOST_MODES
+        if not wanted or (normal := _laplace(density, peaks[row], sd)) is None:
             continue
-        peaks = peaks[normal.distance(peaks) > 1]
-        log_odds = heights.max() - normal.log_peaks[0] - log_mass
+        unclaimed &= normal.distance(peaks) > 1
+        log_odds = heights[row] - normal.log_peaks[0] - log_mass
         # A light mode matters if it is far enough away to add to the variance.
         weight = log_odds + 2 * np.log(frame.distance(normal.means)[0])
         if log_odds > np.log(LEAST_ODDS) and weight > np.log(LEAST_VARIANCE):

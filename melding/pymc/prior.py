@@ -17,8 +17,7 @@ from melding.errors import SpecificationError
 from melding.pymc.compile import CHUNK_VALUES, batched, flattened, stabilised, workers
 from melding.pymc.density import Rebuilt
 from melding.pymc.forward import Forward, NotForward
-from melding.pymc.hierarchy import family_of
-from melding.pymc.ranges import chained
+from melding.pymc.ranges import UNTRANSFORMED, chained, family_of
 from melding.pymc.snapshot import Snapshot
 from melding.sources.base import Draws, Marginal
 
@@ -184,7 +183,7 @@ def _is_constrained(snapshot: Snapshot, rv: Any) -> bool:
     """Whether one of PyMC's transforms, such as ``ordered``, cuts into the distribution."""
     default = [type(t) for t in chained(_default_transform(rv.owner.op, rv))]
     for transform in chained(snapshot.ranges.transforms[rv]):
-        custom = _is_custom(rv) or family_of(rv) == "LogitNormal"
+        custom = _is_custom(rv) or family_of(rv) in UNTRANSFORMED
         bounds_it = custom and getattr(transform, "ndim_supp", None) == 0
         if type(transform).__module__.startswith("pymc.") and not bounds_it:
             if type(transform) not in default:

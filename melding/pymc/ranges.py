@@ -14,6 +14,7 @@ from scipy.special import expit
 type Range = tuple[Any, Any]
 
 ANYWHERE: Range = (-np.inf, np.inf)
+UNTRANSFORMED: dict[str, Range] = {"LogitNormal": (0.0, 1.0)}  # bounded, but PyMC does not say so
 _COUNTS = {"poisson", "negative_binomial", "geometric", "hypergeometric", "multinomial"}
 _INCREASING: dict[str, Callable[[Any], Any]] = {
     "Exp": np.exp,
@@ -43,8 +44,7 @@ class Ranges:
         op = rv.owner.op
         if rv.dtype.startswith(("int", "uint", "bool")):
             return self._of_integer(rv)
-        # PyMC gives this one no transform.
-        lower, upper = (0.0, 1.0) if type(op).__name__ == "LogitNormal" else ANYWHERE
+        lower, upper = UNTRANSFORMED.get(family_of(rv), ANYWHERE)
         for transform in chained(self.transforms[rv]) + chained(_default_transform(op, rv)):
             own = self.of_transform(transform, rv)
             lower, upper = np.maximum(lower, own[0]), np.minimum(upper, own[1])
@@ -131,6 +131,10 @@ def _operation(op: Any) -> str:
     if type(op).__name__ in ("Elemwise", "Blockwise"):
         op = getattr(op, "scalar_op", None) or op.core_op
     return type(op).__name__
+
+
+def family_of(rv: Any) -> str:
+    return type(rv.owner.op).__name__.removesuffix("RV")
 
 
 def chained(transform: Any) -> list[Any]:
