@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -90,6 +91,7 @@ class Stratified:
         block_mass = np.bincount(draws.blocks, weights)
         wanted = self._groups(region)
         self.strata: dict[tuple[float, ...], _Stratum] = {}
+        sparse = []
         for key, rows in self._groups(draws.values).items():
             mass = weights[rows].sum()
             if mass == 0:
@@ -111,6 +113,36 @@ class Stratified:
                 estimate = Estimate(inside, near[:, varying], estimator, falls_away, rng)
             errors = signs @ (shares - block_mass)
             self.strata[key] = _Stratum(float(np.log(mass)), errors, populated, varying, estimate)
+            # Draws that agree exactly show an atom, unless they are one draw repeated.
+            if not populated and (len(varying) or np.ptp(draws.blocks[rows]) == 0):
+                sparse.append(key)
+        self.seen = np.array(list(self.strata))
+        self.strata |= {key: self._with_density(key, self.strata[key]) for key in sparse}
+
+    def _with_density(self, key: tuple[float, ...], stratum: _Stratum) -> _Stratum:
+        """A stratum with too few draws takes the density of the nearest that has enough.
+
+        With none it would be flat, and dividing by a prior would drive the meld to infinity.
+        """
+        donors = {
+            other: donor
+            for other, donor in self.strata.items()
+            if donor.populated
+            and (not len(stratum.varying) or np.array_equal(donor.varying, stratum.varying))
+            and donor.estimate
+        }
+        if not donors:
+            return stratum
+        donor = donors[min(donors, key=lambda other: math.dist(other, key))]
+        return replace(stratum, varying=donor.varying, estimate=donor.estimate)
+
+    def _unseen(self, key: tuple[float, ...]) -> _Stratum:
+        """Half a draw, fading with distance so that the total stays finite."""
+        beyond = np.abs(key - np.clip(key, self.seen.min(axis=0), self.seen.max(axis=0))).sum()
+        errors, varying = np.zeros(REPLICATES + 1), np.zeros(0, int)
+        return self._with_density(
+            key, _Stratum(self.log_unseen - 2 * beyond, errors, False, varying, None)
+        )
 
     def _groups(self, values: Array) -> dict[tuple[float, ...], Array]:
         keys, inverse = np.unique(values[:, self.coarse], axis=0, return_inverse=True)
@@ -118,25 +150,22 @@ class Stratified:
         return dict(zip(map(tuple, keys), rows, strict=True))
 
     def _parts(self, values: Array) -> list[tuple[_Stratum, Array, Array]]:
+        groups = self._groups(values)
+        strata = [self.strata.get(key) or self._unseen(key) for key in groups]
         return [
             (stratum, rows, values[np.ix_(rows, stratum.varying)])
-            for key, rows in self._groups(values).items()
-            if (stratum := self.strata.get(key))
+            for stratum, rows in zip(strata, groups.values(), strict=True)
         ]
 
     def serves(self, region: Array) -> bool:
         return all(
             stratum.estimate.serves(part)
             for stratum, rows, part in self._parts(region)
-            if stratum.estimate and len(rows) > 50
+            if stratum.populated and stratum.estimate and len(rows) > 50
         )
 
     def log_density(self, values: Array) -> Array:
-        # Unseen values get half a draw, fading with distance so that the total stays finite.
-        seen = np.array(list(self.strata))
-        coarse = values[:, self.coarse]
-        beyond = np.abs(coarse - coarse.clip(seen.min(axis=0), seen.max(axis=0))).sum(axis=1)
-        result = self.log_unseen - 2 * beyond
+        result = np.zeros(len(values))
         for stratum, rows, part in self._parts(values):
             result[rows] = stratum.log_mass
             if stratum.estimate:
@@ -146,7 +175,8 @@ class Stratified:
     def covers(self, values: Array) -> Array:
         result = np.zeros(len(values), bool)
         for stratum, rows, part in self._parts(values):
-            result[rows] = stratum.estimate.covers(part) if stratum.estimate else stratum.populated
+            if stratum.populated:
+                result[rows] = stratum.estimate.covers(part) if stratum.estimate else True
         return result
 
     def errors(self, values: Array) -> Array:

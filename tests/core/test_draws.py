@@ -195,6 +195,17 @@ def test_integers_get_a_mass_function(rate, rng):
     assert fit.posterior["x"].dtype.kind == "i"
 
 
+@pytest.mark.parametrize("unit", [1e-4, 1e4])
+def test_a_count_that_is_seldom_drawn_keeps_a_density_beside_it(unit, rng):
+    def group(shape, size):
+        x = rng.gamma(shape, 2 * unit / shape, (4, size))
+        return {"x": x, "n": rng.poisson(1, x.shape)}
+
+    parts = [Submodel.from_draws(n, ["x", "n"], group(8, 2000), group(2, 10_000)) for n in "abc"]
+    # Three Gamma(8, 4) posteriors over two Gamma(2, 1) priors leave Gamma(20, 10).
+    assert_matches(sample(parts), {"x": (2 * unit, 20**0.5 / 10 * unit), "n": (1, 1)})
+
+
 def test_a_censored_time_is_an_atom_and_a_density(rng):
     def censored(name, rate, shared):
         time = rng.exponential(1 / rate, (4, 5000))
