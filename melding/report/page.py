@@ -11,6 +11,7 @@ import pandas as pd
 import xarray as xr
 
 from melding import plots
+from melding.assess.conflict import LEVEL
 from melding.diagnosis import diagnose, disagreement
 from melding.errors import SpecificationError
 from melding.plots.estimates import estimated
@@ -73,7 +74,7 @@ def to_html(
 
 
 def _doubtful_priors(conflict: pd.DataFrame) -> list[str]:
-    return list(conflict.index[conflict["prior_p_value"] < 0.05 / len(conflict)])
+    return list(conflict.index[conflict["prior_p_value"] < LEVEL / len(conflict)])
 
 
 def meld_html(meld: Meld) -> str:
