@@ -182,3 +182,13 @@ def test_the_real_tables_have_the_simulated_layout(shared):
 def test_bad_tables_are_refused(yearly, m_array, message):
     with pytest.raises(SpecificationError, match=message):
         owls.chain(yearly, m_array)
+
+
+def test_threads_give_each_row_what_it_gets_alone(rng):
+    recruitments = rng.uniform(0.1, 2, 41)
+    recruitments[[3, 30]] = 900.0, np.nan
+    many = pt.dvector()
+    values = apply_kernel(counts_log_mass, [many, 0.6], COUNTS, slow=True)[:, 0]
+    both = pytensor.function([many], [values, pt.grad(values.sum(), many)], mode="FAST_COMPILE")
+    alone = [run(counts_log_mass, [each, 0.6], COUNTS) for each in recruitments]
+    np.testing.assert_array_equal(both(recruitments), np.transpose([(v, g[0]) for v, g in alone]))
