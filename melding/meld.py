@@ -24,9 +24,10 @@ from melding.quantities import unknown_name
 from melding.results.tree import finished_fit
 from melding.sources.base import Draws
 from melding.staged.cache import Cache
+from melding.staged.estimates import Estimators
 from melding.staged.plated import stage_one_for
 from melding.staged.run import Run, Settings
-from melding.staged.stage_one import Estimators, StageOne
+from melding.staged.stage_one import StageOne
 from melding.staged.tasks import Runner
 from melding.submodel import Submodel
 

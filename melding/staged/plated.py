@@ -13,7 +13,8 @@ from melding.graph import Graph
 from melding.plates.members import IndependentPlate, Member
 from melding.pooling.rule import Key
 from melding.sources.base import Draws, Marginal
-from melding.staged.stage_one import CHAINS, MOST_VALUES, Estimators, StageOne
+from melding.staged.estimates import Estimators
+from melding.staged.stage_one import CHAINS, MOST_VALUES, StageOne
 from melding.staged.tasks import Runner, Task
 
 # The worst of many members would otherwise have the whole plate refitted without end.

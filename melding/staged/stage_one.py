@@ -5,20 +5,20 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import partial
 
 import numpy as np
 
 from melding import convergence
-from melding.arrays import Array, normalised, standardised_moment
-from melding.densities import KDE, Automatic, Estimator
-from melding.densities.estimate import Estimate, Weighed, spread_to_real
+from melding.arrays import Array, normalised
+from melding.densities import KDE
+from melding.densities.estimate import Estimate, spread_to_real
 from melding.densities.sample import window_over
-from melding.densities.strata import Stratified, coarse_columns, estimate_density
-from melding.errors import UnreliableResult
+from melding.densities.strata import coarse_columns
 from melding.graph import Graph
 from melding.pooling.rule import Key
 from melding.sources.base import Draws, Marginal, Source
+from melding.staged.estimates import Estimates, Estimators, describe
 from melding.staged.tasks import Runner, Task
 from melding.staged.tilt import tilted_draws
 
@@ -35,8 +35,6 @@ MOST_TILTS = 5
 MOST_BRIEF = 20  # columns, few enough for a brief fit to show their spread
 RETRY_DIVERGENT = 0.01
 
-type Estimators = Estimator | Mapping[str, Estimator] | None
-
 
 class StageOne:
     def __init__(
@@ -49,7 +47,8 @@ class StageOne:
         """``brief`` names sub-models whose fits will probably give only starting points."""
         self.graph, self.runner, self.estimators = graph, runner, estimators
         self.draws: dict[Key, Draws] = {}
-        self._estimates: dict[Key, Estimate | Stratified] = {}
+        self.first: dict[str, Draws] = {}
+        self._estimates = Estimates(graph, runner, estimators, self.first)
         self._caution: Counter[Key] = Counter()
         self.tilts: Counter[Key] = Counter()  # in the current run
         self._given: set[Key] = set()
@@ -65,7 +64,7 @@ class StageOne:
         sizes = {key: BRIEF_DRAWS if key in self._brief else FIRST_DRAWS for key in missing}
         self._run({key: self._fresh(key, CHAINS * size) for key, size in sizes.items()})
         self._brief = {key for key in self._brief if len(self.draws[key]) < CHAINS * FIRST_DRAWS}
-        self.first = {name: self.fit(name) for name in graph.sources}
+        self.first |= {name: self.fit(name) for name in graph.sources}
 
     def key(self, name: str) -> Key:
         return Key(name, tuple(self.graph.columns[name].tolist()), posterior=True)
@@ -80,8 +79,7 @@ class StageOne:
         return self.graph.local(key.submodel, key.columns)
 
     def describe(self, key: Key) -> str:
-        kind = "posterior" if key.posterior else "prior"
-        return f"the {kind} of {self.graph.label(key.columns)!r} in {key.submodel!r}"
+        return describe(self.graph, key)
 
     def is_given(self, key: Key) -> bool:
         return key in self._given
@@ -103,7 +101,7 @@ class StageOne:
         extends = add and same_tilt and key not in self._given
         self.draws[key] = self.draws[key] + draws if extends else draws
         self._given.discard(key)
-        self._estimates.pop(key, None)
+        self._estimates.fitted.pop(key, None)
 
     def _fresh(self, key: Key, size: int) -> Task:
         source, local, caution = self._source(key), self._local(key), self._caution[key]
@@ -205,7 +203,7 @@ class StageOne:
 
     def _gains_by_tilt(self, key: Key, factor: float) -> bool:
         """Whether a tilted refit would beat drawing that many times more."""
-        estimate = self._estimates.get(key)
+        estimate = self._estimates.fitted.get(key)
         exhausted = factor * len(self.draws[key]) > self._most(key)
         if not isinstance(estimate, Estimate):
             dear = factor > 3 and factor * len(self.draws[key]) > 100_000 and self._is_small(key)
@@ -245,7 +243,9 @@ class StageOne:
             self._sized.update(unsized)
             lacks = {key: self._lack(key, region) for key in unsized}
             self.grow({key: lack for key, lack in lacks.items() if lack > 1.5}, region, False)
-        marginals = {key: exact or self._estimated(key, region) for key, exact in found.items()}
+        inexact = {key: self.draws[key] for key, exact in found.items() if not exact}
+        estimated = self._estimates.marginals(inexact, region)
+        marginals = {key: exact or estimated[key] for key, exact in found.items()}
         for key in (key for key in found if key.posterior):
             if prior := found.get(key._replace(posterior=False)):
                 marginals[key] = marginals[key].no_wider_than(prior, self.draws[key].shared)
@@ -263,54 +263,5 @@ class StageOne:
         least = 4 * FIRST_PRIOR_DRAWS / len(draws) if cornered else 1
         return min(max(WANTED_NEARBY / nearby, least), 20)
 
-    @cached_property
-    def _skewed(self) -> Array:
-        """The columns in which several fits lean the same way.
-
-        Each fit may hide its skew in its noise, but to ignore them all would add up to a bias.
-        """
-        total, count = np.zeros((2, len(self.graph.column_names)))
-        for name, columns in self.graph.columns.items():
-            draws = self.first[name]
-            real = self.graph.support[columns].smoothed().to_real(draws.shared).clip(-1e50, 1e50)
-            total[columns] += standardised_moment(real, 3) * (draws.ess / 6) ** 0.5
-            count[columns] += 1
-        return (count > 2) & (np.abs(total) > 4 * count**0.5)
-
     def serves(self, key: Key, region: Array) -> bool:
-        """Whether the density at hand was fitted for a region like this one."""
-        estimate = self._estimates.get(key)
-        return estimate is None or estimate.serves(region[:, key.columns])
-
-    def _estimated(self, key: Key, region: Array) -> Marginal:
-        if key not in self._estimates or not self.serves(key, region):
-            draws, source = self.draws[key], self._source(key)
-            weighed = Weighed(
-                draws.shared,
-                draws.log_weight,
-                draws.blocks,
-                draws.ess / len(draws),
-                source.support[self._local(key)],
-                draws.base,
-            )
-            chosen = self.estimators
-            estimator = chosen.get(key.submodel) if isinstance(chosen, Mapping) else chosen
-            rng = self.runner.rng("estimate", key.submodel, key.posterior, draws.shared[:9])
-            try:
-                self._estimates[key] = estimate_density(
-                    weighed,
-                    region[:, key.columns],
-                    estimator
-                    or Automatic(key.posterior and bool(self._skewed[list(key.columns)].any())),
-                    key.posterior,
-                    rng,
-                )
-            except UnreliableResult as error:
-                raise UnreliableResult(f"Cannot estimate {self.describe(key)}: {error}.") from None
-        estimate = self._estimates[key]
-        return Marginal(
-            estimate.log_density,
-            method=estimate.method,
-            covers=estimate.covers,
-            errors=estimate.errors,
-        )
+        return self._estimates.serves(key, region)

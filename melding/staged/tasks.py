@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor, as_completed
 from dataclasses import dataclass
 from functools import partial
@@ -56,26 +56,28 @@ class Runner:
                 self.memory.update({name: stored} if stored else {})
             if name not in self.memory:
                 pending[name] = task
+        works = {name: partial(task.work, self.rng(name)) for name, task in pending.items()}
         if self.executor is None:
             for name, task in pending.items():
                 progress.step(task.description)
-                self._finish(name, task, task.work(self.rng(name)))
+                self._finish(name, task, works[name]())
         elif pending:
-            self._run_remotely(self.executor, pending)
+            progress.step(f"Running {len(pending)} fits")
+            for name, draws in self.finishing(works):
+                self._finish(name, pending[name], draws)
         return [self.memory[name] for name in names]
 
-    def _run_remotely(self, executor: Executor, pending: dict[str, Task]) -> None:
-        progress.step(f"Running {len(pending)} fits")
-        futures = {
-            executor.submit(
-                _run_pickled, cloudpickle.dumps(partial(task.work, self.rng(name)))
-            ): name
-            for name, task in pending.items()
-        }
+    def finishing[K, T](self, works: Mapping[K, Callable[[], T]]) -> Iterator[tuple[K, T]]:
+        """Each piece's result, as soon as it is ready. Nothing is remembered."""
+        if self.executor is None:
+            yield from ((key, work()) for key, work in works.items())
+            return
+        futures = {}
         try:
+            for key, work in works.items():
+                futures[self.executor.submit(_run_pickled, cloudpickle.dumps(work))] = key
             for done, future in enumerate(as_completed(futures), 1):
-                name = futures[future]
-                self._finish(name, pending[name], cloudpickle.loads(future.result()))
+                yield futures[future], cloudpickle.loads(future.result())
                 progress.mover()(done / len(futures))
         finally:
             for future in futures:

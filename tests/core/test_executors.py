@@ -8,9 +8,10 @@ import time
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 
+import numpy as np
 import pytest
 
-from melding import Meld
+from melding import Meld, Submodel, UnreliableResult, densities
 from melding.pymc.source import PyMCSource
 from melding.staged.stage_one import BRIEF_DRAWS, FIRST_DRAWS
 from tests.gaussian import Gaussian
@@ -47,6 +48,58 @@ def test_threads_and_processes_give_the_same_draws(local):
         assert sample(executor=threads).equals(local)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as processes:
         assert sample(executor=processes).equals(local)
+
+
+class Counting(ThreadPoolExecutor):
+    submitted = 0
+
+    def submit(self, *arguments):
+        self.submitted += 1
+        return super().submit(*arguments)
+
+
+def skewed_draws(name):
+    """Of a positive quantity and a count, with a prior that has to be estimated."""
+    rng = np.random.default_rng(ord(name))
+
+    def group(shape, size):
+        return {
+            "x": rng.gamma(shape, 2 / shape, (4, size // 4)),
+            "n": rng.poisson(1, (4, size // 4)),
+        }
+
+    return Submodel.from_draws(name, ["x", "n"], group(8, 8000), group(2, 40_000))
+
+
+def test_densities_are_estimated_on_the_executor():
+    def posterior(**options):
+        meld = Meld([skewed_draws(name) for name in "abc"])
+        return meld.sample(random_seed=1, progressbar=False, **options).posterior
+
+    with Counting(2) as executor:
+        assert posterior(executor=executor).equals(posterior())
+    assert executor.submitted >= 5, "three priors and two messages, and there is nothing to fit"
+
+
+def test_a_density_refused_on_an_executor_names_its_submodel(rng):
+    censored = {"x": rng.normal(size=(4, 2000)).clip(0)}
+    parts = [
+        Submodel.from_draws(n, ["x"], {"x": rng.normal(1, 0.3, (4, 500))}, censored) for n in "ab"
+    ]
+    with Counting(1) as executor, pytest.raises(UnreliableResult, match="prior of 'x' in '[ab]'"):
+        Meld(parts).sample(random_seed=1, progressbar=False, executor=executor)
+    assert executor.submitted
+
+
+def test_a_users_estimator_is_not_pickled(rng):
+    class Locked(densities.Normal):
+        lock = threading.Lock()
+
+    parts = [part.draws(rng) for part in [*PARTS, replace(PARTS[0], name="c")]]
+    with Counting(1) as executor:
+        meld = Meld(parts, estimator=Locked())
+        fit = meld.sample(random_seed=1, progressbar=False, executor=executor)
+    assert any("Locked" in method for method in fit["densities"]["method"].values)
 
 
 def test_a_dask_cluster_survives_a_killed_worker(local):
