@@ -8,18 +8,20 @@ import pandas as pd
 
 import melding
 from benchmarks import owl_peers
-from benchmarks.harness import QUIET, in_new_processes, main, timed
+from benchmarks.harness import in_new_processes, main, timed
 from submodels import owls
 
-
-def staged(yearly, m_array):
-    return melding.Meld(owls.chain(yearly, m_array)).sample(**QUIET)
+SEEDS = range(1, 6)  # for ours, whose least effective number is itself noisy
 
 
-def _measure(sample, tables):
-    fit, seconds = timed(lambda: sample(*tables))
+def staged(yearly, m_array, seed):
+    return melding.Meld(owls.chain(yearly, m_array)).sample(random_seed=seed, progressbar=False)
+
+
+def _measure(sample, *arguments):
+    fit, seconds = timed(lambda: sample(*arguments))
     table = melding.summary(fit).rename(lambda label: label.split("::")[-1]).loc[owl_peers.WATCHED]
-    return seconds, table
+    return seconds, table["ess"].min() / seconds, table
 
 
 def small(data):
@@ -34,19 +36,24 @@ def large(_):
 
 def _rates(tables):
     print(f"{len(tables[0])} years")
-    runs = {
-        sample.__name__: in_new_processes(_measure, sample, tables)
-        for sample in (staged, owl_peers.in_jags, owl_peers.in_nutpie)
+    ours = [in_new_processes(_measure, staged, *tables, seed) for seed in SEEDS]
+    peers = {
+        sample.__name__: in_new_processes(_measure, sample, *tables)
+        for sample in (owl_peers.in_jags, owl_peers.in_nutpie)
     }
     for number, cache in enumerate(["cold", "warm"]):
-        seconds, ours = runs["staged"][number]
-        rate = ours["ess"].min() / seconds
-        for name, results in runs.items():
-            seconds, table = results[number]
-            own, gap = table["ess"].min() / seconds, (table["mean"] - ours["mean"]) / ours["sd"]
+        times, rates, (first, *_) = zip(*(runs[number] for runs in ours), strict=True)
+        print(
+            f"{cache}, staged: {np.median(times):.1f} s, {np.median(rates):.0f} effective draws/s"
+        )
+        for name, runs in peers.items():
+            seconds, rate, table = runs[number]
+            least, median, most = np.quantile(rates, [0, 0.5, 1]) / rate
+            gap = np.abs((table["mean"] - first["mean"]) / first["sd"]).max()
             print(
-                f"{cache}, {name}: {seconds:.1f} s, {own:.0f} effective draws/s, ours "
-                f"{rate / own:.2f} times that; means within {np.abs(gap).max():.2f} sd"
+                f"{cache}, {name}: {seconds:.1f} s, {rate:.0f} effective draws/s, "
+                f"ours {median:.1f} times that ({least:.1f} to {most:.1f} by seed); "
+                f"means within {gap:.2f} sd"
             )
 
 
