@@ -11,6 +11,7 @@ from scipy.special import logsumexp
 
 from melding.arrays import Array, normalised
 from melding.densities.automatic import Automatic, continued, parameter_count
+from melding.densities.edges import Edges
 from melding.densities.parametric import Exact, Normal, SkewNormal
 from melding.densities.sample import Density, Estimator, Sample, radius, window_over, within
 from melding.densities.weighted import Weighted, WindowedDensity
@@ -66,6 +67,8 @@ class Estimate:
     ) -> None:
         self.support, self.scale, self.base = draws.support, draws.support.smoothed(), draws.base
         self.falls_away, self.rng = falls_away, rng
+        possible = draws.values[np.isfinite(draws.log_weight)]
+        self.edges = Edges.of(possible, draws.support, draws.efficiency)
         points = spread_to_real(draws.support, draws.values, rng).clip(-1e100, 1e100)
         log_weight = draws.log_weight - (self.base(points) if self.base else 0)
         self.log_mass = float(logsumexp(log_weight) - logsumexp(draws.log_weight))
@@ -108,7 +111,8 @@ class Estimate:
                 offset -= excess * (self.reach + excess)
         if self.base:
             offset += self.base(points)
-        return points, np.where(self.support.contains(values), offset, -np.inf)
+        allowed = self.support.contains(values) & self.edges.allow(values)
+        return points, np.where(allowed, offset, -np.inf)
 
     def log_density(self, values: Array) -> Array:
         points, offset = self._place(values)
