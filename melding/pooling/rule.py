@@ -12,7 +12,7 @@ import numpy as np
 
 from melding.arrays import Array
 from melding.errors import SpecificationError
-from melding.graph import Graph
+from melding.graph import Graph, Link
 from melding.quantities import unknown_name
 
 type Weights = Mapping[str, float] | float
@@ -88,6 +88,26 @@ class Priors:
         """A sub-model's joint prior of the given columns; by default, of all that it has here."""
         chosen = self.columns if columns is None else set(columns)
         return Key(submodel, tuple(int(c) for c in self.graph.columns[submodel] if c in chosen))
+
+    def by_link(self) -> list[dict[str, tuple[Key, ...]]]:
+        """Each link's priors, by sub-model. A plate has one for each member, to be multiplied.
+
+        Its members' links count as one, as they would without ``plate=``.
+        """
+        groups: dict[frozenset[str], list[Link]] = {}
+        for link in self.links:
+            groups.setdefault(frozenset(map(self.graph.parent_name, link.submodels)), []).append(
+                link
+            )
+        found = []
+        for links in groups.values():
+            columns = {column for link in links for column in link.columns}
+            keys: dict[str, tuple[Key, ...]] = {}
+            for name in dict.fromkeys(name for link in links for name in link.submodels):
+                parent = self.graph.parent_name(name)
+                keys[parent] = *keys.get(parent, ()), self.of(name, columns)
+            found.append(keys)
+        return found
 
     def is_flat(self, key: Key) -> bool:
         return self.graph.sources[key.submodel].is_flat(self.graph.local(*key[:2]))
