@@ -63,14 +63,11 @@ class Conditional(StageTwo):
         self.fixed = plan.graph.columns[self.upstream]
         super().__init__(plan, one, region, False, rng)
         population = self.sampler.population
-        whole = [self.graph.support.integer]
-        whole += [model.density.integer[model.own] for model in self.evaluated.values()]
         self.free = np.setdiff1d(np.arange(population.states.shape[1]), self.fixed)
-        integer = np.concatenate(whole)[self.free]
-        self.continuous = self.free[~integer]
+        self.continuous = self.free[~self.bounds.integer[self.free]]
         links = [np.intersect1d(link.columns, self.continuous) for link in self.graph.links]
         jumping = [own for own in links if 0 < len(own) <= MOST_JUMPING]
-        moves = free_moves(self.continuous, self.free[integer], jumping)
+        moves = free_moves(self.free, self.bounds, jumping)
         self.sampler = Sampler(population, moves, rng)
 
     def _starts(self, region: Array, size: int) -> tuple[Array, Array]:

@@ -114,10 +114,9 @@ class Nuts:
 
 def gibbs(target: Target, settings: Settings, rng: np.random.Generator) -> Sampler:
     """Hamiltonian moves, in turn with Metropolis moves along integers, funnels and modes."""
-    integer, hierarchy = target.density.integer, target.density.hierarchy
-    continuous, whole = np.flatnonzero(~integer), np.flatnonzero(integer)
-    moves = free_moves(continuous, whole, target.links(), hierarchy=hierarchy)
-    sampler = Sampler(Population([density_term(target.density)], target.starts(rng)), moves, rng)
+    density, free = target.density, np.arange(target.density.size)
+    moves = free_moves(free, density.bounds, target.links(), hierarchy=density.hierarchy)
+    sampler = Sampler(Population([density_term(density)], target.starts(rng)), moves, rng)
     sampler.warm_up(settings.population)
     progress.mover()(0.3)
     sampler.draw(settings.length)

@@ -1,7 +1,7 @@
 """MCMC on a population of chains that move in step. It knows nothing of sub-models."""
 
 from melding.kernels.hamiltonian import Hamiltonian
-from melding.kernels.jumps import IntegerWalk, Jump
+from melding.kernels.jumps import Jump
 from melding.kernels.population import CHAINS, Move, Sampler, free_moves
 from melding.kernels.refresh import MOST_REFRESHED, Refresh
 from melding.kernels.swap import Supply, Swap
@@ -11,7 +11,6 @@ __all__ = [
     "CHAINS",
     "MOST_REFRESHED",
     "Hamiltonian",
-    "IntegerWalk",
     "Jump",
     "Move",
     "Population",

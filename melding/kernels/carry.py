@@ -22,9 +22,10 @@ class Carry:
         features: Array,
         by_term: bool = False,
     ) -> None:
-        """``features`` is the block in each of the ``recent`` states, on the real line.
+        """``features`` describes the block in each of the ``recent`` states, on the real line.
 
-        ``by_term`` suits a large block: a neighbour follows only what it shares a term with.
+        ``by_term`` suits a large block, with a feature for each coordinate: a neighbour follows
+        only what it shares a term with.
         """
         self.block = block
         near = population.neighbours(block)
@@ -32,10 +33,10 @@ class Carry:
         self.coordinates = np.concatenate([block, self.carried])
         self.terms = population.touching(self.coordinates)
         groups = [population.terms[n].coordinates for n in population.touching(block)]
-        self.slopes = np.zeros((len(block), len(self.carried)))
+        self.slopes = np.zeros((features.shape[1], len(self.carried)))
         for group in groups if by_term else [np.concatenate([block, near])]:
-            leading, led = np.isin(block, group), np.isin(self.carried, group)
-            if led.any():
+            leading = np.isin(block, group) if by_term else np.ones(features.shape[1], bool)
+            if (led := np.isin(self.carried, group)).any():
                 still = np.intersect1d(np.setdiff1d(near, movable), group)
                 inputs = np.hstack([features[:, leading], recent[:, still]])
                 fitted = slopes(inputs, recent[:, self.carried[led]])
@@ -49,7 +50,7 @@ class Carry:
         log_ratio: Array | float,
         rng: np.random.Generator,
     ) -> Array:
-        """Offer the block new values, ``step`` away on the real line. Returns who accepted."""
+        """Offer the block new values, ``step`` away in its features. Returns who accepted."""
         if len(self.carried):
             shift = (step @ self.slopes) * (rng.random((len(step), 1)) > PLAIN_SHARE)
             values = np.hstack([values, population.states[:, self.carried] + shift])

@@ -1,8 +1,8 @@
-"""Moves that gradients cannot make: along integers, and between modes."""
+"""Moves between modes, which gradients cannot make."""
 
 import numpy as np
 
-from melding.arrays import Array, moments, standardised_moment
+from melding.arrays import Array, standardised_moment
 from melding.densities.normals import NormalMixture
 from melding.kernels.carry import Carry
 from melding.kernels.target import Population
@@ -27,43 +27,6 @@ def parting_direction(white: Array) -> Array:
     axes = np.linalg.eigh((white.T * (white**2).sum(axis=1)) @ white)[1]
     axes = np.hstack([axes, np.eye(len(axes))])
     return axes[:, _bimodality(white @ axes).argmax()]
-
-
-class IntegerWalk:
-    """Symmetric random walks on integer coordinates: each alone, then all together."""
-
-    def __init__(self, coordinates: Array, movable: Array) -> None:
-        self.coordinates, self.movable = coordinates, movable
-        self.joint_scale = 2.0 / len(coordinates) ** 0.5
-
-    def adapt(self, population: Population, recent: Array, rng: np.random.Generator) -> None:
-        def carry(block: Array) -> Carry:
-            return Carry(population, block, self.movable, recent, recent[:, block])
-
-        self.single = [carry(self.coordinates[[site]]) for site in range(len(self.coordinates))]
-        self.joint = carry(self.coordinates)
-        covariance = moments(recent[:, self.coordinates])[1] + 0.05 * np.eye(len(self.single))
-        self.root = np.linalg.cholesky(covariance)
-        self.scales = 2.4 / np.sqrt(np.diag(np.linalg.inv(covariance)))
-
-    def step(self, population: Population, rng: np.random.Generator, tuning: bool) -> None:
-        noise = rng.standard_normal((len(self.single), len(population), 1))
-        for site, carry in enumerate(self.single):
-            step = np.sign(noise[site]) * np.ceil(np.abs(noise[site]) * self.scales[site])
-            accepted = self._walk(population, carry, step, rng)
-            if tuning:
-                self.scales[site] *= np.exp(accepted - 0.35)
-        for _ in range(min(len(self.single) - 1, 4)):
-            noise = rng.standard_normal((len(population), len(self.single)))
-            step = np.rint(self.joint_scale * noise @ self.root.T)
-            accepted = self._walk(population, self.joint, step, rng)
-            if tuning:
-                self.joint_scale *= np.exp(0.3 * (accepted - 0.25))
-
-    @staticmethod
-    def _walk(population: Population, carry: Carry, step: Array, rng: np.random.Generator) -> float:
-        values = population.states[:, carry.block] + step
-        return float(carry.propose(population, values, step, 0.0, rng).mean())
 
 
 class Jump:

@@ -8,8 +8,10 @@ import numpy as np
 from melding.arrays import Array
 from melding.kernels.hamiltonian import MAX_STEPS, Hamiltonian
 from melding.kernels.hierarchy import Hierarchy, ParentMove
-from melding.kernels.jumps import IntegerWalk, Jump, ModeJumps
+from melding.kernels.integers import IntegerMoves
+from melding.kernels.jumps import Jump, ModeJumps
 from melding.kernels.target import Population
+from melding.support import Support
 
 CHAINS = 64
 WALKERS = 4
@@ -27,13 +29,17 @@ class Move(Protocol):
 
 
 def free_moves(
-    continuous: Array,
-    integer: Array,
+    free: Array,
+    bounds: Support,
     jumping: Sequence[Array],
     max_steps: int = MAX_STEPS,
     hierarchy: Hierarchy | None = None,
 ) -> list[Move]:
-    """Moves for coordinates that no supply feeds. Each ``jumping`` block may have several modes."""
+    """Moves for coordinates that no supply feeds. Each ``jumping`` block may have several modes.
+
+    ``bounds`` is of the whole state: which coordinates are integers, and where those may lie.
+    """
+    continuous, integer = free[~bounds.integer[free]], free[bounds.integer[free]]
     moves: list[Move] = []
     movable = continuous
     if hierarchy is not None:
@@ -43,7 +49,7 @@ def free_moves(
     elif len(continuous):
         moves.append(Hamiltonian(continuous, max_steps))
     if len(integer):
-        moves.append(IntegerWalk(integer, movable))
+        moves.append(IntegerMoves(integer, bounds[integer], movable))
     alone = [block[0] for block in jumping if len(block) == 1]
     if len(others := np.setdiff1d(continuous, alone)):
         moves.append(ModeJumps(others, movable))

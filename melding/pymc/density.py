@@ -93,6 +93,14 @@ class ModelDensity(Rebuilt, StateDensity):
     def hierarchy(self) -> Hierarchy | None:  # type: ignore[override]
         return find_hierarchy(self.snapshot)
 
+    @cached_property
+    def bounds(self) -> Support:
+        bounds = super().bounds
+        for rv, own in self.snapshot.state_places.items():
+            if self.integer[own].any():
+                bounds.lower[own], bounds.upper[own] = self.snapshot.ranges.of(rv)
+        return bounds
+
     def log_density(self, states: Array) -> Array:
         return self._evaluator.value(states)
 

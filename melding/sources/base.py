@@ -144,6 +144,11 @@ class StateDensity(ABC):
     differentiable = False
     hierarchy: Hierarchy | None = None  # coordinates that have a random scale
 
+    @property
+    def bounds(self) -> Support:
+        """Of the states. Only integers have any, and theirs need not be known."""
+        return Support.of(self.size, integer=self.integer)
+
     @abstractmethod
     def log_density(self, states: Array) -> Array:
         """With the Jacobian of every transform; -inf where it cannot be evaluated."""

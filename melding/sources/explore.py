@@ -52,9 +52,7 @@ def explore(
     jumping = [continuous] if 0 < len(continuous) <= 10 else []
     # A tilt can make a corner that no step size suits, so its work is capped.
     steps, most_thin = (MAX_STEPS, 16) if rough_starts else (24, 4)
-    moves = free_moves(
-        continuous, np.flatnonzero(density.integer), jumping, steps, density.hierarchy
-    )
+    moves = free_moves(np.arange(density.size), density.bounds, jumping, steps, density.hierarchy)
     if modes is not None:
         moves.append(Leap(continuous, modes))
     sampler = Sampler(population, moves, rng)
@@ -74,9 +72,9 @@ def explore_if_easy(
 
     None, after little work, unless short trajectories mix quickly and hardly ever diverge.
     """
-    rough, everything = size < ROUGH_DRAWS, np.arange(density.size)
+    rough = size < ROUGH_DRAWS
     steps = ROUGH_STEPS if rough else EASY_STEPS
-    moves = free_moves(everything, everything[:0], [], steps, density.hierarchy)
+    moves = free_moves(np.arange(density.size), density.bounds, [], steps, density.hierarchy)
     sampler = Sampler(Population([density_term(density)], starts), moves, rng)
     chains = CHAINS // (1 + rough)
     sampler.warm_up(chains, branch=True, longest=32 if rough else 64)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -66,7 +67,7 @@ class Run:
                 continue
             # A short run is enough to see a large shortfall in stage one, and saves a long one.
             outcome = self._lengthen(Outcome(stage), most_thin=4)
-            if not last and self._add_draws(outcome, patience=1.5):
+            if not last and (self._unbind(outcome) or self._add_draws(outcome, patience=1.5)):
                 continue
             outcome = self._lengthen(outcome, MAX_THIN)
             lengthened = stage.sampler.thin > 1
@@ -189,16 +190,24 @@ class Run:
                 tilts.append(key)
             elif not tilted:
                 more[key] = min(cover.uncovered / 0.0015, 20.0)
-        if barred:
-            self.repairs += [
-                f"{name!r} did not reach far enough to supply" for name in sorted(barred)
-            ]
-            self.barred |= barred
-            self._plan()
+        if self._bar(sorted(barred), "did not reach far enough to supply"):
             return True
         tilted = one.tilt(tilts, self.region)
         self.repairs += [f"refitted {one.describe(key)} under a tilt" for key in tilts]
         return one.grow(more, self.region) or tilted or moved
+
+    def _unbind(self, outcome: Outcome) -> bool:
+        binding = outcome.stage.binding() if outcome.stage_two_shortfall() > 2 else set()
+        names = sorted(name for name in binding if not self.plan.graph.is_mixed_member(name))
+        return self._bar(names, "held an integer still while it supplied")
+
+    def _bar(self, names: Sequence[str], reason: str) -> bool:
+        """Plan again without these suppliers, if there are any."""
+        self.repairs += [f"{name!r} {reason}" for name in names]
+        self.barred.update(names)
+        if names:
+            self._plan()
+        return bool(names)
 
     def _lengthen(self, outcome: Outcome, most_thin: int) -> Outcome:
         stage, sampler = outcome.stage, outcome.stage.sampler
@@ -233,14 +242,14 @@ class Run:
             if _is_worn(outcome.shared, one.key(name), one.fit(name).worth)
             and not self.plan.graph.is_mixed_member(name)
         ]
-        self.repairs += [f"{name!r} left too few useful draws to supply" for name in worn]
-        self.barred.update(worn)
-        rough = [] if worn else self._roughest_message(outcome.shared)
+        if self._bar(worn, "left too few useful draws to supply"):
+            return True
+        rough = self._roughest_message(outcome.shared)
         self.repairs += [f"{name!r} had too rough an estimate, so it supplied" for name in rough]
         self.favoured.update(rough)
-        if worn or rough:
+        if rough:
             self._plan()
-        return bool(worn or rough)
+        return bool(rough)
 
     def _roughest_message(self, budget: Budget) -> list[str]:
         """One whose error alone would have the run refused, and whose draws are still untried."""

@@ -28,9 +28,11 @@ from melding.staged.overlap import weights_towards
 from melding.staged.plate_swaps import plate_swaps
 from melding.staged.stage_one import StageOne
 from melding.staged.terms import BoundFactor, Evaluated, support_term
+from melding.support import Support
 
 CANDIDATES = 512  # starting points tried
 HEAVY_KURTOSIS = 8
+STUCK = 0.15  # share of a variance that lies between the chains
 MOST_JUMPING = 12  # columns in a link that independent proposals can serve
 
 
@@ -59,14 +61,16 @@ class StageTwo:
             direct[supplied.supply.coordinates] = False
         self.scale = graph.support.only(direct)
         self.evaluated: dict[str, Evaluated] = {}
-        free, integer = direct, graph.support.integer
+        free, bounds = direct, [graph.support.only(graph.support.integer)]
         for name in plan.named(Role.EVALUATED):
             density = graph.sources[name].density()
             model = self.evaluated[name] = Evaluated(
                 density, graph.columns[name], len(free), self.scale
             )
             free = np.append(free, np.ones(len(model.own), bool))
-            integer = np.append(integer, density.integer[model.own])
+            bounds.append(density.bounds[model.own])
+        self.bounds = Support.join(bounds)
+        integer = self.bounds.integer
 
         terms = [factor.term(self.scale) for factor in untabulated]
         terms += [model.term(graph.sources[name].costly) for name, model in self.evaluated.items()]
@@ -88,7 +92,7 @@ class StageTwo:
             moves = plate_swaps(graph, swaps, self.evaluated)
         links = [np.intersect1d(link.columns, continuous) for link in graph.links]
         jumping = [columns for columns in links if 0 < len(columns) <= MOST_JUMPING]
-        moves += free_moves(continuous, np.flatnonzero(free & integer), jumping, hierarchy=funnel)
+        moves += free_moves(np.flatnonzero(free), self.bounds, jumping, hierarchy=funnel)
         moves += self._leaps(continuous)
         swapped = sum(isinstance(move, Swap) for move in moves) == len(self.supplied)
         small = len(free) <= MOST_REFRESHED and not (free & integer).any()
@@ -179,6 +183,16 @@ class StageTwo:
         supplies = {supplied.submodel: supplied.supply for supplied in self.supplied}
         states = np.concatenate(self.sampler.states[:, ::8])
         return pinched(self.evaluated.values(), supplies, states)
+
+    def binding(self) -> set[str]:
+        """The suppliers beside an integer on which the chains stay apart.
+
+        It may change only if their columns move with it, and a supply cannot be carried along.
+        """
+        states = self.sampler.states[..., self.bounds.integer]
+        apart = states.mean(axis=1).var(axis=0) > STUCK * states.var(axis=(0, 1))
+        near = self.sampler.population.neighbours(np.flatnonzero(self.bounds.integer)[apart])
+        return {s.submodel for s in self.supplied if np.isin(s.supply.coordinates, near).any()}
 
     def held(self, number: int) -> Array:
         return self.sampler.rows[..., self.sampler.states.shape[2] + number].ravel().astype(int)

@@ -114,10 +114,10 @@ def _find_tilt(
     goals = aim.widened(1.7).sample(PINNED_CHAINS, rng)
     nearest = KDTree(bulk.whiten(own)[0]).query(bulk.whiten(goals)[0])[1]
     states, pull = draws.state[kept[nearest]], np.zeros(goals.shape)
-    size, integer = model.density.size, model.density.integer
+    size = model.density.size
     for share in PINNING_STEPS:
         pins = own[nearest] + share * (goals - own[nearest]) + pull
-        moves = free_moves(np.flatnonzero(~integer), np.flatnonzero(integer), [], max_steps=24)
+        moves = free_moves(np.arange(size), model.density.bounds, [], max_steps=24)
         terms = model.terms(windows, states, pinned=True)
         sampler = Sampler(Population(terms, np.hstack([states, pins])), moves, rng)
         sampler.tune_in_place(16)

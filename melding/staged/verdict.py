@@ -68,6 +68,6 @@ def _mixing(outcome: Outcome) -> str | None:
     names = [name for name, columns in graph.columns.items() if column in columns]
     return (
         f"Stage two's chains disagree on {graph.column_names[column]!r} (R-hat "
-        f"{outcome.r_hat[column]:.2f}). The meld of {names} may be improper under this pooling, or "
+        f"{outcome.r_hat[column]:.3g}). The meld of {names} may be improper under this pooling, or "
         "have modes far apart. Check that the pooled prior is proper, or reparameterise."
     )

@@ -3,6 +3,7 @@ from scipy import stats
 
 from melding.kernels import Population, Refresh, Sampler, Supply, Swap, Term, free_moves
 from melding.kernels import refresh as module
+from melding.support import Support
 
 
 def test_refreshing_alone_samples_a_curved_ridge_behind_a_supply(rng, monkeypatch):
@@ -16,7 +17,7 @@ def test_refreshing_alone_samples_a_curved_ridge_behind_a_supply(rng, monkeypatc
     held, free = rng.integers(len(supplied), size=(512, 1)), np.array([1, 2])
     starts = np.hstack([supplied[held[:, 0]], rng.normal(size=(512, 2))])
     swap = Swap(0, Supply(np.array([0]), supplied, supplied, np.zeros(len(supplied))), free)
-    move = Refresh([swap, *free_moves(free, free[:0], [])], free)
+    move = Refresh([swap, *free_moves(free, Support.of(free.max() + 1), [])], free)
     sampler = Sampler(Population([Term(np.arange(3), log_density)], starts, held), [move], rng)
     sampler.warm_up()
     assert move.acceptance > module.AMPLE
