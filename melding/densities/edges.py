@@ -49,7 +49,7 @@ class Edges:
 
 def _candidates(support: Support) -> tuple[Array, Array]:
     """Every order of two real columns, and for shares, every pair's sum and their total."""
-    real = np.eye(len(support))[~support.integer] if len(support) <= MOST_COLUMNS else []
+    real = np.eye(len(support))[~support.integer & (len(support) <= MOST_COLUMNS)]
     orders = [a - b for a in real for b in real if a @ b == 0]
     shares = [a for a in real if (support.lower[a > 0], support.upper[a > 0]) == (0, 1)]
     sums = [a + b for number, a in enumerate(shares) for b in shares[:number]]

@@ -10,6 +10,7 @@ import numpy as np
 import pytensor.tensor as pt
 from pytensor.gradient import undefined_grad
 from pytensor.graph import Apply, Op
+from pytensor.graph.replace import _vectorize_node
 from pytensor.link.numba.dispatch.basic import numba_njit, register_funcify_and_cache_key
 
 from melding.arrays import Array, LogDensity
@@ -32,35 +33,49 @@ class Callback(Op):
         return self(real)[0]
 
     def evaluate(self, real: Array) -> Array:
-        result = np.zeros(1 + len(real))
-        if not np.isfinite(real).all():
-            return result - np.inf
-        with np.errstate(all="ignore"):
-            heights = self.function(self.support.from_real(real + self.stencil))
-            up, down = heights[1:].reshape(2, -1)
-            slope = (up - down) / (2 * self.steps)
-        result[0], result[1 + self.moved] = heights[0], np.where(np.isfinite(slope), slope, 0)
-        return result
+        """Any leading axes are chains, which take little longer together than one alone."""
+        rows = real.reshape(-1, real.shape[-1])
+        usable = np.isfinite(rows).all(axis=1)
+        result: Any = np.zeros((len(rows), 1 + rows.shape[1]))
+        result[~usable] = -np.inf
+        if usable.any():
+            points = np.concatenate(rows[usable] + self.stencil[:, None])
+            with np.errstate(all="ignore"):
+                heights = self.function(self.support.from_real(points))
+                heights = heights.reshape(len(self.stencil), -1)
+                up, down = np.split(heights[1:], 2)
+                slope = (up - down).T / (2 * self.steps)
+            result[usable, 0] = heights[0]
+            result[np.ix_(usable, 1 + self.moved)] = np.where(np.isfinite(slope), slope, 0)
+        return result.reshape(*real.shape[:-1], -1)
 
     def make_node(self, real: Any) -> Apply:
-        return Apply(self, [real], [pt.tensor(dtype="float64", shape=(1 + len(self.support),))])
+        shape = *real.type.shape[:-1], 1 + len(self.support)
+        return Apply(self, [real], [pt.tensor(dtype="float64", shape=shape)])
 
     def perform(self, node: Apply, inputs: list[Array], outputs: list[list[Any]]) -> None:
         outputs[0][0] = self.evaluate(inputs[0])
 
     def pullback(self, inputs: list[Any], outputs: list[Any], cotangents: list[Any]) -> list[Any]:
         # Second derivatives taken through the gradient would silently be zero.
-        return [cotangents[0][0] * undefined_grad(outputs[0][1:])]
+        return [cotangents[0][..., :1] * undefined_grad(outputs[0][..., 1:])]
+
+
+@_vectorize_node.register(Callback)
+def _vectorize(op: Callback, node: Apply, real: Any) -> Apply:
+    return op.make_node(real)
 
 
 @register_funcify_and_cache_key(Callback)
-def _compile(op: Callback, **_: Any) -> tuple[Callable[[Array], Array], None]:
+def _compile(op: Callback, node: Apply, **_: Any) -> tuple[Callable[[Array], Array], None]:
+    kind = numba.types.Array(numba.float64, node.outputs[0].ndim, "C")
+
     def evaluate(real: Array) -> Array:
         return op.evaluate(real)
 
     @numba_njit
     def callback(real: Array) -> Array:
-        with numba.objmode(result="float64[::1]"):
+        with numba.objmode(result=kind):
             result = evaluate(real)
         return result
 

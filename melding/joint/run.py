@@ -48,7 +48,7 @@ class JointRun(Run):
         progress.step("Building the joint model")
         points = _points(self.plan, self.pilot) if self.pilot else None
         target = Target(self.plan, self.stage_one, self.region, points)
-        if not (self.jumping or target.density.integer.any() or target.density.hierarchy):
+        if not (self.jumping or target.walled or target.density.integer.any() or target.hierarchy):
             progress.step("Sampling the joint model")
             stage = JointStage(target, Nuts(target, self.settings, self.rng), self.rng)
             if not self._misses_modes(stage):

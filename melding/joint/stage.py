@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -13,12 +14,15 @@ from melding.arrays import Array
 from melding.joint.exact import is_symbolic
 from melding.joint.model import JointModel, Points
 from melding.kernels import Population, Sampler, free_moves
+from melding.kernels.hierarchy import Hierarchy
 from melding.plan import Plan
 from melding.pymc.compile import batched
 from melding.pymc.density import ModelDensity
 from melding.pymc.snapshot import Snapshot
 from melding.quantities import consecutive
+from melding.sources.base import Source
 from melding.sources.explore import density_term
+from melding.staged.funnels import movable_hierarchy
 from melding.staged.run import Settings
 from melding.staged.stage_one import RETRY_DIVERGENT, StageOne
 from melding.staged.stage_two import CANDIDATES, MOST_JUMPING, StageTwo
@@ -39,6 +43,7 @@ class Target:
         self.joint = JointModel(plan, pilot)
         numerical = [bound for bound in self.factors if not is_symbolic(plan, bound.factor)]
         self.joint.add_numerical(numerical, region)
+        self.walled = _has_wall(numerical, plan.graph.support, region)
 
     @cached_property
     def density(self) -> ModelDensity:
@@ -50,6 +55,24 @@ class Target:
         snapshot = self.density.snapshot
         parts = [*self.density.shared_expressions, *self.joint.local_states.values()]
         return batched(snapshot.state, snapshot.of_state(parts))
+
+    @cached_property
+    def hierarchy(self) -> Hierarchy | None:
+        """From the entrants, since the joint model hides a shared member's prior in a Potential."""
+        found = [self._hierarchy_of(*pair) for pair in enumerate(self.joint.entrants.values(), 1)]
+        return movable_hierarchy(found, np.flatnonzero(~self.density.integer))
+
+    def _hierarchy_of(self, number: int, source: Source) -> Hierarchy | None:
+        if (own := source.density().hierarchy) is None:
+            return None
+        # A coordinate that the joint model has kept takes the same value in every state.
+        probes = self.starts(np.random.default_rng(0))[:16]
+        places = np.full(source.density().size, -1)
+        for coordinate, values in enumerate(self.read(probes)[number].T):
+            same = np.isclose(probes, values[:, None]).all(axis=0)
+            places[coordinate] = same.argmax() if same.any() else -1
+        kept = (places[own.inputs] >= 0).all()
+        return own.within(places, lambda states: self.read(states)[number]) if kept else None
 
     def starts(self, rng: np.random.Generator) -> Array:
         density = self.density
@@ -70,6 +93,15 @@ class Target:
                 places |= dict(zip(columns, self.density.snapshot.state_places[rv], strict=True))
         links = [[places[c] for c in link.columns if c in places] for link in self.plan.graph.links]
         return [np.array(link) for link in links if 0 < len(link) <= MOST_JUMPING]
+
+
+def _has_wall(factors: Sequence[BoundFactor], support: Support, region: Array) -> bool:
+    """Whether they fall to zero just beyond the meld, which NUTS would take for divergences."""
+    real = support.to_real(region[:: max(1, len(region) // 1000)])
+    beyond = np.where(
+        support.integer, real, support.from_real(real + (real - real.mean(axis=0)) / 2)
+    )
+    return any(np.isinf(factor(beyond[:, factor.columns])).any() for factor in factors)
 
 
 def joint_density(joint: JointModel) -> ModelDensity:
@@ -115,7 +147,7 @@ class Nuts:
 def gibbs(target: Target, settings: Settings, rng: np.random.Generator) -> Sampler:
     """Hamiltonian moves, in turn with Metropolis moves along integers, funnels and modes."""
     density, free = target.density, np.arange(target.density.size)
-    moves = free_moves(free, density.bounds, target.links(), hierarchy=density.hierarchy)
+    moves = free_moves(free, density.bounds, target.links(), hierarchy=target.hierarchy)
     sampler = Sampler(Population([density_term(density)], target.starts(rng)), moves, rng)
     sampler.warm_up(settings.population)
     progress.mover()(0.3)

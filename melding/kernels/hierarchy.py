@@ -5,6 +5,8 @@ Measured against that normal it hardly depends on them, whether the data are wea
 parents move with those measures held still, and the members move in steps of that normal's sd.
 """
 
+from __future__ import annotations
+
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -26,6 +28,11 @@ class Hierarchy:
     parents: Array  # they include all that the scale depends on and that other moves could change
     inputs: Array  # all that the location or the scale depends on; no member is among them
     prior: Callable[[Array], tuple[Array, Array]]  # from states, each member's location and scale
+
+    def within(self, places: Array, local: Callable[[Array], Array]) -> Hierarchy:
+        """As part of larger states, which hold its coordinates at ``places``."""
+        moved = places[self.members], places[self.parents], places[self.inputs]
+        return Hierarchy(*moved, lambda states: self.prior(local(states)))
 
 
 class ParentMove:

@@ -1,5 +1,6 @@
 """PyTensor graphs of one flat vector, as functions of many vectors at once."""
 
+import hashlib
 import os
 import threading
 from collections.abc import Callable, Sequence
@@ -16,11 +17,13 @@ from pytensor.compile.ops import ViewOp
 from pytensor.graph import rewrite_graph, vectorize_graph
 from pytensor.graph.op import HasInnerGraph
 from pytensor.graph.rewriting.basic import dfs_rewriter, node_rewriter
-from pytensor.graph.traversal import applys_between
+from pytensor.graph.traversal import ancestors, applys_between
 from pytensor.tensor.basic import Join
 from pytensor.tensor.blockwise import Blockwise
 from pytensor.tensor.elemwise import Elemwise
+from pytensor.tensor.subtensor import AdvancedSubtensor
 from pytensor.tensor.symbolic import FusibleSymbolicOp
+from pytensor.tensor.variable import TensorConstant
 
 from melding.arrays import Array
 from melding.pymc.program import Program
@@ -90,6 +93,18 @@ def function(inputs: Sequence[Any], outputs: Any, mode: Any = NUMPY_MODE) -> Any
         return pytensor.function(inputs, outputs, mode=mode, on_unused_input="ignore")
 
 
+def graph_digest(outputs: Sequence[Any]) -> str:
+    """Of the operations and the numbers in a graph. It is the same in every process."""
+    hasher = hashlib.sha256()
+    for variable in ancestors(outputs):
+        if variable.owner:
+            op = variable.owner.op
+            hasher.update(type(getattr(op, "scalar_op", op)).__name__.encode())
+        elif isinstance(variable, TensorConstant):
+            hasher.update(variable.data.tobytes())
+    return hasher.hexdigest()
+
+
 def flattened(parts: Sequence[Any]) -> Any:
     return pt.concatenate([part.ravel().astype("float64") for part in parts] or [pt.zeros(0)])
 
@@ -138,9 +153,11 @@ def vectorised(vector: Any, rows: Any, outputs: Sequence[Any]) -> list[Any] | No
 
 @node_rewriter([Blockwise])
 def _unloop(_: Any, node: Any) -> list[Any] | None:
-    """PyTensor loops over views, and over concatenations in which only some parts vary by row."""
+    """PyTensor loops over views, lookups, and concatenations in which only some parts vary."""
     if isinstance(node.op.core_op, ViewOp):
         return node.inputs
+    if isinstance(node.op.core_op, AdvancedSubtensor) and len(node.inputs) == 2:
+        return _looked_up(node.inputs[0], node.inputs[1], node.op.batch_ndim(node))
     if not isinstance(node.op.core_op, Join):
         return None
     leading = node.op.batch_ndim(node)
@@ -150,6 +167,15 @@ def _unloop(_: Any, node: Any) -> list[Any] | None:
     ]
     parts = [pt.broadcast_to(p, (*batch, *tuple(p.shape)[leading:])) for p in node.inputs]
     return [pt.concatenate(parts, node.op.core_op.axis + leading)]
+
+
+def _looked_up(table: Any, index: Any, leading: int) -> list[Any] | None:
+    """From a vector that is the same in every row. One row's bad index must not stop the rest."""
+    *batch, size = table.type.shape
+    if batch != [1] * leading or not size or (table.dtype, index.dtype) != ("float64", "int64"):
+        return None
+    inside = (index >= -size) & (index < size)
+    return [pt.switch(inside, table.ravel()[index * inside], np.nan)]
 
 
 def loops_in_python(node: Any) -> bool:

@@ -13,24 +13,19 @@ NECK = 0.02  # the quantile of a scale that a supply must serve
 LEAST_IN_NECK = 0.3  # roughly the share of its draws that would be of use there
 
 
-def _of(model: Evaluated) -> Hierarchy | None:
+def hierarchy_of(model: Evaluated) -> Hierarchy | None:
     """The model's hierarchy, in stage two's coordinates."""
-    if (own := model.density.hierarchy) is None:
-        return None
-    places = model.coordinates[np.argsort(model.order)]
-    return Hierarchy(
-        places[own.members],
-        places[own.parents],
-        places[own.inputs],
-        lambda states: own.prior(model.local(states[:, model.coordinates])),
-    )
+    own, places = model.density.hierarchy, model.coordinates[np.argsort(model.order)]
+    return own and own.within(places, lambda states: model.local(states[:, model.coordinates]))
 
 
-def movable_hierarchy(models: Iterable[Evaluated], continuous: Array) -> Hierarchy | None:
-    """The models' hierarchies as one, as far as they lie among the ``continuous`` coordinates."""
+def movable_hierarchy(
+    hierarchies: Iterable[Hierarchy | None], continuous: Array
+) -> Hierarchy | None:
+    """The hierarchies as one, as far as they lie among the ``continuous`` coordinates."""
     parts: list[tuple[Hierarchy, Array]] = []
     members = parents = inputs = continuous[:0]
-    for own in filter(None, map(_of, models)):
+    for own in filter(None, hierarchies):
         free = np.isin(own.members, np.setdiff1d(continuous, np.union1d(members, inputs)))
         joined = np.union1d(parents, np.intersect1d(own.parents, continuous))
         if free.any() and len(joined) <= MOST_PARENTS and not np.isin(own.inputs, members).any():
@@ -52,7 +47,7 @@ def pinched(models: Iterable[Evaluated], supplies: dict[str, Supply], states: Ar
     Chains seldom enter a neck that they cannot move in, so the draws would not show the loss.
     """
     found: set[str] = set()
-    for own in filter(None, map(_of, models)):
+    for own in filter(None, map(hierarchy_of, models)):
         necks = np.full(states.shape[1], np.inf)
         necks[own.members] = np.quantile(own.prior(states)[1], NECK, axis=0)
         inside = {n: s for n, s in supplies.items() if np.isin(s.coordinates, own.members).any()}

@@ -197,8 +197,11 @@ class Run:
         return one.grow(more, self.region) or tilted or moved
 
     def _unbind(self, outcome: Outcome) -> bool:
-        binding = outcome.stage.binding() if outcome.stage_two_shortfall() > 2 else set()
-        names = sorted(name for name in binding if not self.plan.graph.is_mixed_member(name))
+        if not outcome.stage.supplied or outcome.stage_two_shortfall() < 2:
+            return False
+        names = sorted(
+            name for name in outcome.stage.binding() if not self.plan.graph.is_mixed_member(name)
+        )
         return self._bar(names, "held an integer still while it supplied")
 
     def _bar(self, names: Sequence[str], reason: str) -> bool:

@@ -23,7 +23,7 @@ from melding.kernels import (
 from melding.kernels.jumps import Leap
 from melding.plan import Plan, Role
 from melding.sources.base import Draws
-from melding.staged.funnels import movable_hierarchy, pinched
+from melding.staged.funnels import hierarchy_of, movable_hierarchy, pinched
 from melding.staged.overlap import weights_towards
 from melding.staged.plate_swaps import plate_swaps
 from melding.staged.stage_one import StageOne
@@ -80,7 +80,7 @@ class StageTwo:
                 terms.append(support_term(columns, graph.support))
 
         continuous = np.flatnonzero(free & ~integer)
-        funnel = movable_hierarchy(self.evaluated.values(), continuous)
+        funnel = movable_hierarchy(map(hierarchy_of, self.evaluated.values()), continuous)
         # Carrying a hierarchy's members along would cost every one of their terms at each swap.
         carried = np.setdiff1d(continuous, funnel.members) if funnel else continuous
         moves: list[Move] = [

@@ -69,6 +69,18 @@ def test_the_density_and_gradient_are_pymcs(build, rng):
     np.testing.assert_allclose(density.log_density(states), values)
 
 
+def test_an_index_out_of_range_spoils_only_its_own_row():
+    def build():
+        means = pt.as_tensor([0.0, 1.0, 5.0])[pm.Poisson("k", 1, shape=2)]
+        pm.Normal("y", pm.Normal("x") + means, observed=[1.0, 2.0])
+
+    model, density = density_of(build)
+    assert isinstance(density._evaluator, Interpreted)
+    expected = model.compile_logp(mode=PYTHON)({"k": np.array([2, 1]), "x": 0.5})
+    values = density.log_density(np.array([[2, 1, 0.5], [3, 1, 0.5]]))
+    np.testing.assert_allclose(values, [expected, -np.inf])
+
+
 STEPS = [
     lambda x, y: x * y * 2,
     lambda x, y: pt.switch(x > y, x, np.int8(3)),

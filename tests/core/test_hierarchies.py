@@ -38,7 +38,9 @@ def assert_right(fit, owner):
 def test_a_split_at_the_members_reaches_the_neck(centred, method):
     with pm.Model() as model:
         pm.Normal("y", population(centred), SE, observed=Y)
-    assert_right(melding.split(model, at=["theta"]).sample(method=method, **QUIET), "theta_prior")
+    fit = melding.split(model, at=["theta"]).sample(method=method, **QUIET)
+    assert_right(fit, "theta_prior")
+    assert fit.attrs.get("sampler") != "NUTS", "which enters a neck only by luck"
 
 
 def test_studies_as_draws_meet_a_non_centred_population(rng):

@@ -1,0 +1,45 @@
+"""Constraints between shared values that only the draws show."""
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+
+from melding import Meld, Submodel, pooling
+from melding.densities.edges import Edges
+from melding.support import Support
+from tests.gaussian import assert_matches
+
+
+@pytest.mark.parametrize("method", ["staged", "joint"])
+def test_a_message_keeps_its_order(method, rng):
+    a, b = np.sort(rng.random((2, 1_000_000)), axis=0)
+    weights = stats.binom.pmf(3, 10, a) * stats.binom.pmf(4, 10, b)
+    rows = rng.choice(len(a), (4, 10_000), p=weights / weights.sum())
+    posterior, support = {"a": a[rows], "b": b[rows]}, {"a": (0, 1), "b": (0, 1)}
+    ends = {"a": stats.beta(23, 29), "b": stats.beta(19, 33)}
+    submodels = [Submodel.from_draws("both", ["a", "b"], posterior, "flat", support=support)]
+    for name, end in ends.items():
+        draws = {name: end.rvs((4, 10_000), random_state=rng)}
+        submodels.append(Submodel.from_draws(name, [name], draws, stats.uniform()))
+    meld = Meld(submodels, pooling.ProductOfExperts())
+    fit = meld.sample(method=method, random_seed=1, progressbar=False)
+    assert "both (message)" in fit.attrs["plan"]
+    assert (fit.posterior["a"] <= fit.posterior["b"]).all()
+    weights *= ends["a"].pdf(a) * ends["b"].pdf(b)
+    means, covariance = np.average([a, b], 1, weights), np.cov([a, b], aweights=weights)
+    sds = np.diag(covariance) ** 0.5
+    assert_matches(fit, dict(zip("ab", zip(means, sds, strict=True), strict=True)))
+
+
+def test_shares_stay_under_their_total(rng):
+    edges = Edges.of(rng.dirichlet([3, 3, 3, 1], 4000)[:, :3], Support.of(3, 0, 1), 1.0)
+    assert list(edges.allow(np.array([[0.4, 0.4, 0.1], [0.4, 0.4, 0.3]]))) == [True, False]
+
+
+@given(st.integers(0, 2**32), st.floats(0, 8), st.sampled_from([stats.norm, stats.logistic]))
+def test_a_tail_that_ends_near_an_order_is_no_constraint(seed, distance, family):
+    values = family.rvs(size=(4000, 2), random_state=np.random.default_rng(seed))
+    values[:, 1] += distance * family.std()
+    assert not Edges.of(values, Support.of(2), 1.0)
