@@ -23,6 +23,7 @@ from pytensor.graph.traversal import ancestors
 from pytensor.tensor.random.type import RandomType
 
 from melding.arrays import Array
+from melding.pymc import registered
 from melding.pymc.compile import COMPILING, flattened, function
 from melding.pymc.ranges import Ranges
 from melding.quantities import Layout, consecutive
@@ -52,6 +53,13 @@ class Snapshot:
         self.initial_values = _flat(initial)
         self.value_places = dict(zip(self.free, consecutive(v.size for v in initial), strict=True))
         self.values = pt.tensor("values", shape=self.initial_values.shape, dtype="float64")
+
+    def __getstate__(self) -> tuple[dict[str, Any], registered.Entries]:
+        return vars(self), registered.entries_for(self.free + self.observed + self.potentials)
+
+    def __setstate__(self, state: tuple[dict[str, Any], registered.Entries]) -> None:
+        vars(self).update(state[0])
+        registered.restore(state[1])
 
     def copy(self) -> Snapshot:
         """One whose transforms stay as they are now. Take it before any state is used."""
