@@ -13,7 +13,7 @@ import pymc as pm
 from melding.arrays import Array, effective_count
 from melding.errors import SpecificationError
 from melding.pymc.centring import centred
-from melding.pymc.compile import batched
+from melding.pymc.compile import batched, graph_digest
 from melding.pymc.density import ModelDensity, Rebuilt
 from melding.pymc.given import check_scores, given_states
 from melding.pymc.plated import add_plate
@@ -123,7 +123,10 @@ class PyMCSource(Rebuilt, StatedSource):
         return self._prior if prior else self._joint
 
     def identity(self) -> str:
-        return repr([potential.name for potential in self.prior_potentials or ()])
+        # Probes alone would miss a change wherever the density is zero at all of them.
+        structure = graph_digest([self._joint.expression, *self.expressions])
+        potentials = [potential.name for potential in self.prior_potentials or ()]
+        return repr((structure, potentials, self.prior is None))
 
     def sample(self, draws: int, chains: int, rng: np.random.Generator, caution: int = 0) -> Draws:
         if not self.has_data and self._whole_prior.can_draw:

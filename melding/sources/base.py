@@ -205,7 +205,7 @@ class Source(ABC):
         return not self.costly and self.density(prior).size <= SMALL
 
     def identity(self) -> str:
-        """Whatever decides its draws but does not show in its density, such as a fitter."""
+        """Whatever decides its draws but might not show in its density, such as a fitter."""
         return ""
 
     @abstractmethod

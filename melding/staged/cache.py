@@ -51,6 +51,9 @@ class Cache:
         # A tilted fit holds functions, and loading those would mean running code from a file.
         if not source.tiltable or draws.base is not None:
             return
+        # Draws of a stated prior do not come from the density, so no probe would see them change.
+        if not draws.state.size and not source.prior_tiltable:
+            return
         arrays = {field: getattr(draws, field) for field in _STORED}
         with tempfile.NamedTemporaryFile(dir=self.folder, suffix=".part", delete=False) as part:
             np.savez(part, witness=_witness(source, draws), **arrays)
@@ -70,8 +73,12 @@ class Cache:
 
 
 def _witness(source: Source, draws: Draws) -> Array:
-    states = draws.state[:: max(1, len(draws) // 64)]
-    return _behaviour(source, states) if states.size else np.empty(0)
+    """At some of the draws, and further out, where a bound that has moved would show."""
+    if not (states := draws.state[:: max(1, len(draws) // 64)]).size:
+        return np.empty(0)
+    beyond = states + 2 * (states - states.mean(axis=0))
+    beyond = np.where(source.density().integer, np.rint(beyond), beyond)
+    return _behaviour(source, np.vstack([states, beyond]))
 
 
 def _behaviour(source: Source, states: Array) -> Array:

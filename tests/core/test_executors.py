@@ -9,9 +9,10 @@ from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from dataclasses import replace
 
 import numpy as np
+import pymc as pm
 import pytest
 
-from melding import Meld, Submodel, UnreliableResult, densities
+from melding import Meld, Submodel, UnreliableResult, densities, pooling, split
 from melding.pymc.source import PyMCSource
 from melding.staged.stage_one import BRIEF_DRAWS, FIRST_DRAWS
 from tests.gaussian import Gaussian
@@ -48,6 +49,19 @@ def test_threads_and_processes_give_the_same_draws(local):
         assert sample(executor=threads).equals(local)
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as processes:
         assert sample(executor=processes).equals(local)
+
+
+def test_custom_distributions_reach_another_process():
+    with pm.Model() as model:
+        mu = pm.CustomDist("mu", dist=lambda size: pm.Normal.dist(size=size))
+        theta = pm.Normal("theta", mu)
+        pm.CustomDist("y", theta, logp=lambda y, theta: -((y - theta) ** 2), observed=[2.0, 3.0])
+
+    def posterior(**options):
+        return split(model, "theta").sample(random_seed=1, progressbar=False, **options).posterior
+
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as processes:
+        assert posterior(executor=processes).equals(posterior())
 
 
 class Counting(ThreadPoolExecutor):
@@ -132,6 +146,34 @@ def test_a_cache_refits_only_what_changed(local, fitted, tmp_path):
     assert not fitted
     assert not sample([PARTS[0], replace(PARTS[1], y=0.01)], cache=tmp_path).equals(local)
     assert set(fitted) == {"b"}
+
+
+def test_a_changed_prior_is_drawn_again_though_no_probe_is_possible(tmp_path):
+    def posterior(rate, **options):
+        with pm.Model() as counted:
+            total = pm.Poisson("total", pm.Gamma("mean", 20, rate), initval=150)
+            pm.Binomial("y", total, pm.Beta("seen", 8, 12), observed=[41, 45, 36])
+        with pm.Model() as census:
+            pm.Normal("y", pm.DiscreteUniform("total", 0, 400), 25, observed=110)
+        parts = [Submodel.from_pymc(*own, ["total"]) for own in [("a", counted), ("b", census)]]
+        meld = Meld(parts, pooling.Dictatorial("b"))
+        return meld.sample(random_seed=1, progressbar=False, **options).posterior
+
+    posterior(0.2, cache=tmp_path)
+    assert posterior(0.16, cache=tmp_path).equals(posterior(0.16))
+
+
+def test_a_bound_moved_inside_a_function_is_noticed(tmp_path):
+    def largest(bound):
+        def logp(values):
+            return -((values["x"] - 20) ** 2) / 2 if values["x"] < bound else -np.inf
+
+        function = Submodel.from_logp("a", logp, {"x": (None, None)}, ["x"], prior="flat")
+        meld = Meld([function, Submodel.from_summary("b", ["x"], 20, (18, 22), prior="flat")])
+        with meld.stage_one(1, progressbar=False, cache=tmp_path) as one:
+            return one.fit("a").shared.max()
+
+    assert largest(21) < 21 < largest(30)
 
 
 def test_finished_fits_survive_an_interruption_and_a_damaged_file(
