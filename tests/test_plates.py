@@ -129,3 +129,22 @@ def test_false_plates_are_refused(addition, shared, plate, message):
         addition(pm.Normal("x", dims="site"))
     with pytest.raises(melding.SpecificationError, match=message):
         Submodel.from_pymc("a", model, [shared], plate=plate)
+
+
+def test_a_linear_pool_mixes_the_plates_whole_prior(rng):
+    y = np.array([0.1, 0.9, -0.6, 1.5])
+    with pm.Model(coords={"site": range(4)}) as model:
+        pm.Normal("effect", pm.Normal("centre", 0, 1), 0.5, dims="site")
+    meld = Meld([drawn("studies", y, rng), Submodel.from_pymc("all", model, ["effect"])])
+    effects = rng.normal(y, 1, (1_000_000, 4))
+    together = stats.multivariate_normal.pdf(effects, cov=1 + np.eye(4) / 4)
+    weights = stats.norm.pdf(effects, 0, 2).prod(axis=1) + together
+    mean = np.average(effects, 0, weights)
+    rules = {
+        "linear": pooling.Linear(),
+        "own": pooling.Pointwise(lambda logs: np.logaddexp(logs["studies"], logs["all"])),
+    }
+    for fit in meld.compare(rules, random_seed=1, progressbar=False).values():
+        assert_matches(fit, "effect", mean, np.average((effects - mean) ** 2, 0, weights))
+    with pytest.raises(SpecificationError, match="Give the plate one weight"):
+        Meld(meld.submodels, pooling.Linear({"studies": 1, "studies[0]": 2, "all": 1}))

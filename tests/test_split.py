@@ -176,3 +176,16 @@ def test_hiv_split_at_p12_matches_the_reference(shared):
         fit,
         {row.variable.replace("rho", "y::rho"): (row.mean, row.sd) for row in rows.itertuples()},
     )
+
+
+def test_a_prior_too_heavy_tailed_to_divide_is_kept_whole():
+    with pm.Model() as model:
+        theta = pm.Normal("theta", 0, pm.HalfCauchy("scale", 1))
+        pm.Normal("y", theta, 1, observed=[2.0, 3.0])
+    meld = melding.split(model, ["theta"], prior="fractionated")
+    assert repr(meld.pooling) == "OriginalPrior()"
+    theta, scale = np.meshgrid(np.linspace(-2, 7, 400), np.geomspace(1e-3, 1e4, 400))
+    weights = np.exp(-((theta - 2.5) ** 2) - theta**2 / scale**2 / 2) / (1 + scale**2)
+    mean = np.average(theta, weights=weights)
+    sd = np.average((theta - mean) ** 2, weights=weights) ** 0.5
+    assert_matches(meld.sample(random_seed=1, progressbar=False), {"theta": (mean, sd)})

@@ -58,7 +58,8 @@ def _refuse_ties(values: Array) -> None:
     if np.linalg.eigvalsh(np.corrcoef(central.T))[0] < 1e-9:
         raise UnreliableResult(
             "one of its values follows from the others, as in a simplex, so it has no density. "
-            "Share all but one, as in shared={'w': lambda v: v['w'][:-1]}"
+            "Share all but one, as in shared={'w': lambda v: v['w'][:-1]}. If a PyMC model "
+            'computes them from fewer parameters, as after a split, use method="joint"'
         )
 
 

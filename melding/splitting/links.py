@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 import pymc as pm
 import pytensor.tensor as pt
+from scipy import stats
 from scipy.special import logit
 
+from melding import convergence
 from melding.arrays import Array
 from melding.densities.estimate import spread_to_real
 from melding.errors import SpecificationError
@@ -24,6 +26,7 @@ from melding.quantities import Bounds, with_supports
 from melding.support import Support
 
 PRIOR_DRAWS = 4000
+MOST_K_HAT = 0.5  # of the weights that turn the prior into its owner's fraction
 
 
 class Link:
@@ -83,11 +86,22 @@ class Link:
         """None if the prior cannot be drawn from, as when it is improper."""
         if not self.prior.can_draw:
             return None
-        rng = np.random.default_rng(0)
-        real = spread_to_real(self.support, self.prior.draw(PRIOR_DRAWS, rng).shared, rng)
-        low, middle, high = np.quantile(real, [0.1, 0.5, 0.9], axis=0)
+        low, middle, high = np.quantile(self._real_draws, [0.1, 0.5, 0.9], axis=0)
         scale = (high - low) / (2 * logit(0.9))
         return RoughPrior(self.support, self.layout.shape, middle, np.where(scale > 0, scale, 1.0))
+
+    @cached_property
+    def _real_draws(self) -> Array:
+        rng = np.random.default_rng(0)
+        return spread_to_real(self.support, self.prior.draw(PRIOR_DRAWS, rng).shared, rng)
+
+    def can_fractionate(self, parts: int) -> bool:
+        """Whether its owner is left a proper prior, once the others have their shares."""
+        if self.is_root or (rough := self.rough_prior) is None:
+            return True
+        log_rough = stats.logistic.logpdf(self._real_draws, rough.centre, rough.scale).sum(axis=1)
+        log_rough -= self.support.smoothed().log_jacobian(self._real_draws)
+        return convergence.k_hat((1 / parts - 1) * log_rough) < MOST_K_HAT
 
 
 @dataclass(frozen=True, eq=False)

@@ -52,7 +52,8 @@ def split(
 
     Each part is named after its first observed variable. With ``prior="whole"`` one part owns
     each cut node's prior; with ``"fractionated"`` the k parts that share it each take its k-th
-    root. ``support`` gives cut nodes bounds that hold but cannot be read off the model.
+    root, unless its tails are too heavy for that. ``support`` gives cut nodes bounds that hold but
+    cannot be read off the model.
     """
     dependence = _dependence(model)
     nodes = [at] if isinstance(at, str) else list(at) if hasattr(at, "__iter__") else []
@@ -73,7 +74,10 @@ def split(
         node: Link(snapshot, dependence.named[node], dependence.is_root(node), support.get(node))
         for node in cut.nodes
     }
-    parts = [Part(snapshot, cut, side, links, prior == "fractionated") for side in cut.sides]
+    fractionated = prior == "fractionated" and all(
+        link.can_fractionate(len(cut.holders(node))) for node, link in links.items()
+    )
+    parts = [Part(snapshot, cut, side, links, fractionated) for side in cut.sides]
     spanning = []
     for name, variable in dependence.derived.items():
         if name not in cut.nodes:
