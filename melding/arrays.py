@@ -44,6 +44,8 @@ def slopes(inputs: Array, outputs: Array, weights: Array | None = None) -> Array
     weights = np.ones(len(inputs)) if weights is None else weights
     mean, covariance = moments(inputs, weights)
     cross = ((inputs - mean).T * (weights / weights.sum())) @ (outputs - outputs[0])
+    # Rounding in the mean would give a constant input a vast slope.
+    cross[(inputs == inputs[0]).all(axis=0)] = 0
     sd = np.sqrt(np.diag(covariance))[:, None]
     return np.linalg.pinv(covariance / sd / sd.T, rcond=1e-9, hermitian=True) @ (cross / sd) / sd
 

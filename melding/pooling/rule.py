@@ -96,9 +96,8 @@ class Priors:
         """
         groups: dict[frozenset[str], list[Link]] = {}
         for link in self.links:
-            groups.setdefault(frozenset(map(self.graph.parent_name, link.submodels)), []).append(
-                link
-            )
+            parents = frozenset(map(self.graph.parent_name, link.submodels))
+            groups.setdefault(parents, []).append(link)
         found = []
         for links in groups.values():
             columns = {column for link in links for column in link.columns}

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from melding import Meld, Submodel
+from melding.arrays import slopes
 from melding.kernels import Population, Term
 from melding.kernels.integers import IntegerMoves
 from melding.support import Support
@@ -85,3 +86,10 @@ def test_the_moves_keep_any_target_whatever_they_learnt_from(seed, count, bounde
     assert (moved != k).mean() > 0.1
     assert stats.chisquare(np.bincount(moved, minlength=count), size * masses).pvalue > 1e-5
     assert stats.kstest(population.states[:, 1] - means[moved], "norm").pvalue > 1e-5
+
+
+@given(st.integers(20, 2000))
+def test_an_integer_that_has_not_moved_yet_carries_nothing(count):
+    other = np.random.default_rng(count).normal(size=count)
+    fitted = slopes(np.c_[np.ones(count), other], 2 * other[:, None])
+    np.testing.assert_allclose(fitted, [[0], [2]], atol=1e-6)
