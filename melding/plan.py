@@ -22,11 +22,15 @@ class Role(StrEnum):
 
 
 def assign_roles(
-    graph: Graph, merit: Callable[[Source], float], easy: Collection[str] = ()
+    graph: Graph,
+    merit: Callable[[Source], float],
+    easy: Collection[str] = (),
+    bound: Collection[str] = (),
 ) -> dict[str, Role]:
     """Give each column at most one supplier. A sub-model with no merit does not supply.
 
-    ``easy`` names those that are known to be cheap to sample again.
+    ``easy`` names those that are known to be cheap to sample again, and ``bound`` those that
+    cannot send a message.
     """
     merits = {name: merit(source) for name, source in graph.sources.items()}
 
@@ -36,12 +40,13 @@ def assign_roles(
         for name in able:
             rivals[name] |= able
 
-    def priority(name: str) -> tuple[bool, bool, bool, bool, float, str]:
+    def priority(name: str) -> tuple[tuple[bool, ...], float, str]:
         # Those with no exact alternative come first, then those that are dear to run again. Among
         # equals, one that shuts out few others leaves fewer sub-models to be approximated.
         source, worth = graph.sources[name], merits[name] / max(len(rivals[name]), 1)
         cheap = source.evaluable and name in easy
-        return source.evaluable, not source.costly, source.given is None, cheap, -worth, name
+        need = name not in bound, source.evaluable, not source.costly, source.given is None, cheap
+        return need, -worth, name
 
     roles = {n: Role.EVALUATED if s.evaluable else Role.MESSAGE for n, s in graph.sources.items()}
     while rivals:

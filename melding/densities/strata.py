@@ -7,23 +7,30 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from melding.arrays import Array, effective_count, normalised
-from melding.densities.automatic import parameter_count
+from melding.arrays import Array, effective_count, normalised, row_groups
+from melding.densities.automatic import Automatic, parameter_count
 from melding.densities.estimate import FRINGE, REPLICATES, Estimate, Weighed
 from melding.densities.sample import Estimator
+from melding.densities.shares import Shares, share_columns
 from melding.errors import UnreliableResult
 
 NARROW = 2.5  # an integer with a smaller sd is too coarse to smooth
+LEAST_ATOM = 10  # draws, from different parts of a fit
+
+type Fitted = Estimate | Stratified | Shares
 
 
 def estimate_density(
     draws: Weighed, region: Array, estimator: Estimator, falls_away: bool, rng: np.random.Generator
-) -> Estimate | Stratified:
+) -> Fitted:
     coarse = coarse_columns(draws.support.integer, draws.values)
     if coarse.any() and draws.base is None:
         return Stratified(draws, coarse, region, estimator, falls_away, rng)
     _refuse_atoms(draws)
     _refuse_ties(draws.values[:: max(1, len(draws.values) // 5000)])
+    # A tilt and a user's own estimator are both defined on the columns as they are.
+    if draws.base is None and isinstance(estimator, Automatic) and len(own := share_columns(draws)):
+        return Shares(draws, own, region, estimator, falls_away, rng)
     return Estimate(draws, region, estimator, falls_away, rng)
 
 
@@ -31,6 +38,16 @@ def coarse_columns(integer: Array, values: Array) -> Array:
     coarse = integer.copy()
     coarse[integer] = values[:, integer].std(axis=0) < NARROW
     return coarse
+
+
+def atom_columns(integer: Array, values: Array, blocks: Array) -> Array:
+    """The real columns that some value of the coarse ones fixes, as censoring fixes a time."""
+    atoms, coarse = np.zeros(len(integer), bool), coarse_columns(integer, values)
+    strata = row_groups(values[:, coarse])
+    for stratum in np.flatnonzero(np.bincount(strata) >= LEAST_ATOM) if coarse.any() else ():
+        if np.ptp(blocks[rows := strata == stratum]):
+            atoms |= np.ptp(values[rows], axis=0) == 0
+    return np.flatnonzero(atoms & ~integer)
 
 
 def _refuse_atoms(draws: Weighed) -> None:

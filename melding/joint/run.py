@@ -21,7 +21,7 @@ from melding.results.tree import to_tree, unless_refused
 from melding.staged.outcome import Outcome
 from melding.staged.run import Run, Settings, relied_on
 from melding.staged.stage_one import StageOne
-from melding.staged.verdict import complaints
+from melding.staged.verdict import complaints, lost_atoms
 
 MEAN_GAP, SD_GAP = 0.1, 0.1  # from the pilot, in sds and beyond chance, that suggest a missed mode
 
@@ -127,6 +127,8 @@ def _can_start(joint: JointModel) -> bool:
 
 def _pilot(plan: Plan, stage_one: StageOne, repairs: list[str]) -> Outcome:
     """A staged run on the joint model's messages, which it leaves as accurate as they need be."""
+    for complaint in lost_atoms(plan, stage_one):
+        raise UnreliableResult(complaint)
     run = Run(plan, stage_one, Settings())
     run.barred.update(plan.named(Role.MESSAGE))
     outcome = run.finish()

@@ -10,8 +10,8 @@ import numpy as np
 
 from melding.arrays import Array, standardised_moment
 from melding.densities import Automatic, Estimator
-from melding.densities.estimate import Estimate, Weighed
-from melding.densities.strata import Stratified, estimate_density
+from melding.densities.estimate import Weighed
+from melding.densities.strata import Fitted, estimate_density
 from melding.errors import UnreliableResult
 from melding.graph import Graph
 from melding.pooling.rule import Key
@@ -27,7 +27,7 @@ class Estimates:
     ) -> None:
         """``fits`` holds each sub-model's first fit by the time that anything is estimated."""
         self.graph, self.runner, self.estimators, self.fits = graph, runner, estimators, fits
-        self.fitted: dict[Key, Estimate | Stratified] = {}
+        self.fitted: dict[Key, Fitted] = {}
 
     def serves(self, key: Key, region: Array) -> bool:
         """Whether the density at hand, if any, was fitted for a region like this one."""
@@ -50,7 +50,7 @@ class Estimates:
 
     def _work(
         self, key: Key, draws: Draws, region: Array, estimator: Estimator
-    ) -> Callable[[], Estimate | Stratified]:
+    ) -> Callable[[], Fitted]:
         support = self.graph.sources[key.submodel].support[self.graph.local(*key[:2])]
         # Pickling would pack a view's values, and so change how sums of them round.
         values, efficiency = np.ascontiguousarray(draws.shared), draws.ess / len(draws)
@@ -79,14 +79,14 @@ def describe(graph: Graph, key: Key) -> str:
     return f"the {kind} of {graph.label(key.columns)!r} in {key.submodel!r}"
 
 
-def _estimate_or_refuse(what: str, *inputs: Any) -> Estimate | Stratified:
+def _estimate_or_refuse(what: str, *inputs: Any) -> Fitted:
     try:
         return estimate_density(*inputs)
     except UnreliableResult as error:
         raise UnreliableResult(f"Cannot estimate {what}: {error}.") from None
 
 
-def _as_marginal(estimate: Estimate | Stratified) -> Marginal:
+def _as_marginal(estimate: Fitted) -> Marginal:
     return Marginal(
         estimate.log_density, method=estimate.method, covers=estimate.covers, errors=estimate.errors
     )

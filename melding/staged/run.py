@@ -55,6 +55,12 @@ class Run:
         stage_one.tilts.clear()
         self.barred: set[str] = set()  # from supplying
         self.favoured: set[str] = set()  # to supply, whatever their overlap seems to be
+        graph = plan.graph
+        self.bound = {  # to supply, since they cannot send a message
+            name
+            for name in graph.sources
+            if graph.is_mixed_member(name) or len(stage_one.atoms(name))
+        }
         self.repairs: list[str] = []
 
     def finish(self) -> Outcome:
@@ -80,7 +86,7 @@ class Run:
         while True:
             graph = self.plan.graph
             easy = [name for name in graph.sources if self.stage_one.fit(name).easy]
-            self.plan = replace(self.plan, roles=assign_roles(graph, self._merit, easy))
+            self.plan = replace(self.plan, roles=assign_roles(graph, self._merit, easy, self.bound))
             self.stage_one.settle(relied_on(self.plan))
             failed = [
                 name
@@ -106,7 +112,7 @@ class Run:
         """About how many effective draws it would supply, or 0 if it had better not."""
         graph, draws = self.plan.graph, self.stage_one.fit(source.name)
         columns = graph.columns[source.name]
-        must = graph.is_mixed_member(source.name) or source.name in self.favoured
+        must = source.name in self.bound | self.favoured
         if must and source.name not in self.barred:
             return max(draws.effective(draws.weights), 1.0)
         if source.name in self.barred or (source.evaluable and not source.has_data):
@@ -163,7 +169,7 @@ class Run:
         one, graph = self.stage_one, self.plan.graph
         tilts, more = [], {}
         pinched = stage.pinched() if stage.supplied else set()
-        barred = {name for name in pinched if not graph.is_mixed_member(name)}
+        barred = pinched - self.bound
         gaps = {
             k: c for k, c in covers.items() if c.uncovered > checks.UNCOVERED and k in one.draws
         }
@@ -172,7 +178,7 @@ class Run:
             check = checks.check_supply(stage, number)
             if not check.thin and (check.overlap > 0.03 or one.is_fixed(key)):
                 continue
-            if graph.is_mixed_member(name):
+            if name in self.bound:
                 more[key] = 3.0
             elif graph.sources[name].evaluable or not one.can_tilt(key):
                 barred.add(name)
@@ -199,9 +205,7 @@ class Run:
     def _unbind(self, outcome: Outcome) -> bool:
         if not outcome.stage.supplied or outcome.stage_two_shortfall() < 2:
             return False
-        names = sorted(
-            name for name in outcome.stage.binding() if not self.plan.graph.is_mixed_member(name)
-        )
+        names = sorted(outcome.stage.binding() - self.bound)
         return self._bar(names, "held an integer still while it supplied")
 
     def _bar(self, names: Sequence[str], reason: str) -> bool:
@@ -243,7 +247,7 @@ class Run:
             name
             for name in self.plan.named(Role.SUPPLIER)
             if _is_worn(outcome.shared, one.key(name), one.fit(name).worth)
-            and not self.plan.graph.is_mixed_member(name)
+            and name not in self.bound
         ]
         if self._bar(worn, "left too few useful draws to supply"):
             return True

@@ -14,7 +14,7 @@ from melding.arrays import Array, normalised
 from melding.densities import KDE
 from melding.densities.estimate import Estimate, spread_to_real
 from melding.densities.sample import window_over
-from melding.densities.strata import coarse_columns
+from melding.densities.strata import atom_columns, coarse_columns
 from melding.graph import Graph
 from melding.pooling.rule import Key
 from melding.sources.base import Draws, Marginal, Source
@@ -83,6 +83,13 @@ class StageOne:
 
     def is_given(self, key: Key) -> bool:
         return key in self._given
+
+    def atoms(self, name: str) -> Array:
+        """The columns in which its fit has an atom. No density can stand in for those."""
+        columns, draws = self.graph.columns[name], self.first[name]
+        return columns[
+            atom_columns(self.graph.support.integer[columns], draws.shared, draws.blocks)
+        ]
 
     def is_brief(self, key: Key) -> bool:
         return key in self._brief

@@ -1,12 +1,15 @@
 """Why a finished run must be refused, if it must."""
 
+from collections.abc import Iterator
+
 import numpy as np
 
 from melding import convergence
-from melding.plan import Role
+from melding.plan import Plan, Role
 from melding.staged import checks
 from melding.staged.outcome import Outcome
 from melding.staged.run import fit_complaint, relied_on
+from melding.staged.stage_one import StageOne
 
 
 def complaints(outcome: Outcome) -> list[str]:
@@ -14,6 +17,7 @@ def complaints(outcome: Outcome) -> list[str]:
     stage = outcome.stage
     plan, one, graph = stage.plan, stage.stage_one, stage.graph
     found = [fit_complaint(one, name) for name in relied_on(plan)]
+    found += lost_atoms(plan, one)
     for key, cover in checks.check_cover(stage).items():
         if cover.fatal:
             found.append(
@@ -50,6 +54,19 @@ def complaints(outcome: Outcome) -> list[str]:
         )
     found.append(checks.piled_at_bound(plan, stage.points))
     return [complaint for complaint in found if complaint]
+
+
+def lost_atoms(plan: Plan, one: StageOne) -> Iterator[str]:
+    """A message's atom is met only if another sub-model's values land on it."""
+    messages = plan.named(Role.MESSAGE)
+    met = {column for name in plan.roles if name not in messages for column in one.atoms(name)}
+    for name in messages:
+        if lost := sorted(set(one.atoms(name)) - met):
+            yield (
+                f"Sub-model {name!r}: {plan.graph.label(lost)!r} has an atom, as a censored value "
+                "does, so its draws must be the proposals, and here they cannot be. Use "
+                'method="staged", and let only one sub-model with an atom share each quantity.'
+            )
 
 
 def _more(posterior: bool, cause: str = "") -> str:

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 
-from melding import Meld, Submodel, pooling
+from melding import Meld, Submodel, UnreliableResult, pooling
 from melding.densities.edges import Edges
 from melding.support import Support
 from tests.gaussian import assert_matches
@@ -36,6 +36,45 @@ def test_a_message_keeps_its_order(method, rng):
 def test_shares_stay_under_their_total(rng):
     edges = Edges.of(rng.dirichlet([3, 3, 3, 1], 4000)[:, :3], Support.of(3, 0, 1), 1.0)
     assert list(edges.allow(np.array([[0.4, 0.4, 0.1], [0.4, 0.4, 0.3]]))) == [True, False]
+
+
+def test_shares_piled_against_their_total_meld_to_a_dirichlet(rng):
+    def source(name, prior, counts):
+        posterior, prior = (
+            {"w": rng.dirichlet(alpha, (4, 10_000))[..., :2]} for alpha in (prior + counts, prior)
+        )
+        return Submodel.from_draws(name, ["w"], posterior, prior, support={"w": (0, 1)})
+
+    parts = source("a", np.full(3, 0.5), [8, 6, 0]), source("b", np.full(3, 2.0), [10, 5, 1])
+    fit = Meld(parts).sample(random_seed=1, progressbar=False)
+    exact = stats.dirichlet([19.25, 12.25, 2.25])
+    means, sds = exact.mean(), exact.var() ** 0.5
+    assert_matches(fit, {f"w[{i}]": (means[i], sds[i]) for i in (0, 1)})
+    rest = 1 - fit.posterior["w"].values.sum(axis=-1)
+    assert rest.mean() == pytest.approx(means[2], abs=0.1 * sds[2])
+
+
+def test_a_source_with_an_atom_supplies_or_the_meld_is_refused(rng):
+    latent = rng.normal(size=(4, 5000))
+    draws = {"t": np.minimum(latent, 0.8), "c": (latent > 0.8) * 1, "u": rng.normal(latent)}
+    meld = Meld(
+        [
+            Submodel.from_draws("censored", ["t", "c", "u"], draws, "flat"),
+            Submodel.from_draws("t", ["t"], {"t": rng.normal(0.5, 3, (4, 5000))}, "flat"),
+            Submodel.from_draws("u", ["u"], {"u": rng.normal(1, 1, (4, 5000))}, "flat"),
+            Submodel.from_draws("c", ["c"], {"c": rng.integers(0, 2, (4, 5000))}, "flat"),
+        ],
+        pooling.ProductOfExperts(),
+    )
+    fit = meld.sample(random_seed=1, progressbar=False)
+    assert (fit.posterior["t"].values[fit.posterior["c"].values == 1] == 0.8).all()
+    latent = np.linspace(-6, 6, 12_001)
+    weights = stats.norm.pdf(latent) * stats.norm.pdf(1, latent, 2**0.5)
+    weights *= stats.norm.pdf(np.minimum(latent, 0.8), 0.5, 3)
+    share = np.average(latent > 0.8, weights=weights)
+    assert_matches(fit, {"c": (share, (share * (1 - share)) ** 0.5)})
+    with pytest.raises(UnreliableResult, match="'censored': 't' has an atom"):
+        meld.sample(method="joint", random_seed=1, progressbar=False)
 
 
 @given(st.integers(0, 2**32), st.floats(0, 8), st.sampled_from([stats.norm, stats.logistic]))
