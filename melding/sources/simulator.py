@@ -203,7 +203,10 @@ class SimulatorSource(Source):
         return Draws.from_chains(shared, states, approximate=approximate)
 
     def identity(self) -> str:
-        return repr(self.fitter)
+        # The cache's probes lie near zero, where the model may be undefined.
+        drawn = self.problem.draw_prior(np.random.default_rng(0), 32)
+        states = self._states(self.problem.parameters(drawn))
+        return repr((self.fitter, states.tobytes(), self.columns(states).tobytes()))
 
     def density(self, prior: bool = False) -> StateDensity:
         return _Density(self, prior)

@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 import pymc as pm
 import pytest
+from scipy import stats
 
 from melding import Meld, Submodel, UnreliableResult, densities, pooling, split
 from melding.pymc.source import PyMCSource
@@ -161,6 +162,25 @@ def test_a_changed_prior_is_drawn_again_though_no_probe_is_possible(tmp_path):
 
     posterior(0.2, cache=tmp_path)
     assert posterior(0.16, cache=tmp_path).equals(posterior(0.16))
+
+
+def test_a_simulators_changed_prior_is_drawn_again(tmp_path):
+    def forward(values):
+        size = values["size"]
+        return {"prediction": np.sqrt(size[..., None] - 20), "x": size / 10 - 10 + values["bias"]}
+
+    def posterior(centre, **options):
+        prior = {"size": stats.norm(centre, 10), "bias": stats.norm(0, 0.3)}
+        data = {"observed": [9.0], "noise_sd": 0.5, "vectorized": True}
+        simulator = Submodel.from_forward_model(
+            "a", forward, ["x"], prior=prior, failure_means_impossible=True, **data
+        )
+        paper = Submodel.from_summary("b", ["x"], 0.5, (-0.5, 1.5), prior=stats.norm(0, 3))
+        meld = Meld([simulator, paper])
+        return meld.sample(random_seed=1, progressbar=False, **options).posterior
+
+    posterior(100, cache=tmp_path)
+    assert posterior(115, cache=tmp_path).equals(posterior(115))
 
 
 def test_a_bound_moved_inside_a_function_is_noticed(tmp_path):
