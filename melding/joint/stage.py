@@ -107,9 +107,8 @@ def _has_wall(factors: Sequence[BoundFactor], support: Support, region: Array) -
 def joint_density(joint: JointModel) -> ModelDensity:
     snapshot, support = Snapshot(joint.model), joint.graph.support
     total = snapshot.log_density(snapshot.free + snapshot.observed, snapshot.potentials)
-    return ModelDensity(
-        "joint", snapshot, total, [joint.gather(range(len(support)))], None, support
-    )
+    name = " + ".join(joint.graph.members)
+    return ModelDensity(name, snapshot, total, [joint.gather(range(len(support)))], None, support)
 
 
 class Nuts:

@@ -14,7 +14,7 @@ from pytensor.graph import clone_replace
 from melding import convergence
 from melding.arrays import Array
 from melding.densities.normals import NormalMixture
-from melding.errors import SpecificationError
+from melding.errors import SpecificationError, UnreliableResult
 from melding.kernels.hierarchy import Hierarchy
 from melding.kernels.jumps import parting_direction, split_coordinates
 from melding.pymc.compile import batched, flattened
@@ -138,7 +138,13 @@ class ModelDensity(Rebuilt, StateDensity):
     ) -> tuple[Array, float]:
         from melding.pymc.nuts import nuts  # a second to import, and often not needed
 
-        return nuts(self._compiled, starts, draws, chains, rng, caution)
+        try:
+            return nuts(self._compiled, starts, draws, chains, rng, caution)
+        except RuntimeError as error:
+            raise UnreliableResult(
+                f"Sub-model {self.submodel!r}: NUTS failed ({str(error).splitlines()[0]}). Its "
+                "posterior may be improper: give every variable a proper prior."
+            ) from error
 
     def _starts(self, rng: np.random.Generator) -> Array:
         """Jittered as PyMC does it if that is possible, or else by less, or else by more."""
@@ -151,7 +157,8 @@ class ModelDensity(Rebuilt, StateDensity):
                 return starts
         raise SpecificationError(
             f"Sub-model {self.submodel!r}: its log density is not finite near its initial point. "
-            "Run model.debug() to find the variable, then mend its data or give it an initval."
+            "Run model.debug() to find the variable, then mend its data, or give it an initval "
+            "or a proper prior."
         )
 
 

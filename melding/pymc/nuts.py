@@ -69,5 +69,9 @@ def nuts(
         progress_callback=report,
         blocking=False,
     )
-    trace = sampler.wait()
+    try:
+        trace = sampler.wait()
+    except RuntimeError:
+        sampler.cancel()  # The other chains would run on, into code that has been freed.
+        raise
     return trace["posterior"]["state"].values, float(trace["sample_stats"]["diverging"].mean())
