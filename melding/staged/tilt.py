@@ -25,6 +25,8 @@ PINNED_CHAINS = 256
 PINNING_STEPS = (0.3, 0.7, 1.0, 1.0)  # of the way from each chain's start to its point
 START_DRAWS = 8000
 MARGIN = 0.7  # sds of the pinned chains
+INNER, LEAST_INSIDE = 0.85, 0.7  # a part of a tilt's radius, and the share of its draws in there
+MOST_TRIES = 3
 DEGREES = {1: 6, 2: 4, 3: 4}  # by dimension; quadratic beyond
 
 
@@ -88,9 +90,17 @@ def tilted_draws(
         tilt, states = _find_tilt(model, draws, spread_to_real(model.support, region, rng), rng)
     assert isinstance(tilt, Tilt)
     starts = states[rng.integers(len(states), size=2000)]
-    raw = explore(source.name, model.density, model.terms(tilt, starts), starts, size, rng, False)
-    values = raw.shared[:, columns]
-    log_weight = -tilt.at(model.support.smoothed().to_real(values))
+    for tries_left in reversed(range(1 if region is None else MOST_TRIES)):
+        terms = model.terms(tilt, starts)
+        raw = explore(source.name, model.density, terms, starts, size, rng, False)
+        values = raw.shared[:, columns]
+        points = model.support.smoothed().to_real(values)
+        inner = replace(tilt.base, radius=INNER * tilt.base.radius)
+        if not tries_left or inner.covers(points).mean() > LEAST_INSIDE:
+            break
+        # The polynomial is least sure at its rim, and an error there has drawn the chains out.
+        tilt = replace(tilt, base=inner)
+    log_weight = -tilt.at(points)
     return replace(raw, shared=values, r_hat=raw.r_hat[columns], log_weight=log_weight, base=tilt)
 
 
