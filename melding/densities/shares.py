@@ -11,6 +11,7 @@ from dataclasses import replace
 import numpy as np
 
 from melding.arrays import Array
+from melding.densities.edges import Edges
 from melding.densities.estimate import Estimate, Weighed
 from melding.densities.sample import Estimator
 
@@ -35,7 +36,8 @@ class Shares:
         falls_away: bool,
         rng: np.random.Generator,
     ) -> None:
-        self.columns = columns
+        # An order between two shares does not show in their fractions.
+        self.columns, self.edges = columns, Edges.of(draws.values, draws.support, draws.efficiency)
         fractions, near = self._fractions(draws.values)[0], self._inside(region)
         near = near if len(near) > LEAST_POINTS else fractions
         self.inner = Estimate(replace(draws, values=fractions), near, estimator, falls_away, rng)
@@ -58,7 +60,8 @@ class Shares:
 
     def log_density(self, values: Array) -> Array:
         fractions, log_jacobian = self._fractions(values)
-        return self.inner.log_density(fractions) + log_jacobian
+        heights = self.inner.log_density(fractions) + log_jacobian
+        return np.where(self.edges.allow(values), heights, -np.inf)
 
     def covers(self, values: Array) -> Array:
         return self.inner.covers(self._fractions(values)[0])

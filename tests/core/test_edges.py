@@ -7,7 +7,10 @@ from hypothesis import strategies as st
 from scipy import stats
 
 from melding import Meld, Submodel, UnreliableResult, pooling
+from melding.densities import Automatic
 from melding.densities.edges import Edges
+from melding.densities.estimate import Weighed
+from melding.densities.strata import estimate_density
 from melding.support import Support
 from tests.gaussian import assert_matches
 
@@ -52,6 +55,15 @@ def test_shares_piled_against_their_total_meld_to_a_dirichlet(rng):
     assert_matches(fit, {f"w[{i}]": (means[i], sds[i]) for i in (0, 1)})
     rest = 1 - fit.posterior["w"].values.sum(axis=-1)
     assert rest.mean() == pytest.approx(means[2], abs=0.1 * sds[2])
+
+
+def test_shares_keep_their_order_too(rng):
+    values = np.sort(rng.dirichlet([4, 4, 3], 4000)[:, :2], axis=1)
+    draws = Weighed(values, np.zeros(4000), np.arange(4000) // 20, 1.0, Support.of(2, 0, 1))
+    estimate = estimate_density(draws, values, Automatic(), True, rng)
+    assert "of shares" in estimate.method
+    heights = estimate.log_density(np.array([[0.34, 0.36], [0.36, 0.34]]))
+    assert list(np.isfinite(heights)) == [True, False]
 
 
 def test_a_source_with_an_atom_supplies_or_the_meld_is_refused(rng):
